@@ -1,0 +1,1 @@
+"""The callback system. It works on any class and imports no torch."""

@@ -1,0 +1,97 @@
+"""Matching a callback's parameters to a stage's, and the mistakes that this shows."""
+
+import inspect
+from dataclasses import dataclass
+from inspect import Parameter
+
+from .callback import Callback, warn
+from .errors import CallbackError, suggest
+from .parameters import POSITIONAL, VARIADIC, Argument
+from .stage import Stage
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How to call one callback on one stage."""
+
+    callback: Callback
+    stage: Stage
+    result: Parameter | None
+    rest: list[Parameter]
+
+    @property
+    def named(self) -> dict[str, Argument]:
+        """The arguments that the callback asks for, in its own order."""
+        offered = self.stage.arguments
+        asked = [p.name for p in self.rest if p.kind not in VARIADIC]
+        return {name: offered[name] for name in asked if name in offered}
+
+    @property
+    def lacking(self) -> list[str]:
+        required = [p.name for p in self.rest if p.kind not in VARIADIC and p.default is p.empty]
+        return [name for name in required if name not in self.stage.arguments]
+
+    def __str__(self) -> str:
+        owner = self.stage.owner_class.__name__
+        return f"{owner}'s {self.callback.event} callback {self.callback}"
+
+
+def bind(callback: Callback, stage: Stage) -> Binding:
+    rest = callback.parameters
+    if rest and rest[0].kind in POSITIONAL:
+        rest = rest[1:]
+    if callback.kind == "post" and rest and rest[0].kind is not Parameter.VAR_KEYWORD:
+        return Binding(callback, stage, rest[0], rest[1:])
+    return Binding(callback, stage, None, rest)
+
+
+def check_form(callback: Callback, owner: str) -> None:
+    """Refuse what would be wrong on any stage."""
+    source, parameters = callback.source, callback.parameters
+    problem = None
+    if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
+        problem = "is `async def`, and nothing would await it. Make it an ordinary function"
+    elif not parameters or parameters[0].kind not in (*POSITIONAL, Parameter.VAR_POSITIONAL):
+        problem = "must take the owner as its first parameter"
+    elif callback.kind == "around" and not inspect.isgeneratorfunction(source):
+        problem = "must be a generator: put `yield` where the method should run"
+    elif callback.kind != "around" and inspect.isgeneratorfunction(source):
+        problem = "is a generator, so it would never run. Only around-callbacks yield"
+    if problem:
+        raise CallbackError(f"{owner}'s {callback.event} callback {callback} {problem}.")
+
+
+def check_callback(callback: Callback, cls: type, stages: list[Stage]) -> None:
+    events = [event for stage in stages for event in stage.events]
+    if callback.event not in events:
+        raise CallbackError(
+            f"{cls.__name__} has no event {callback.event!r}, which {callback} asks for. "
+            + suggest(callback.event, events)
+        )
+    check_form(callback, cls.__name__)
+    for stage in stages:
+        if callback.event in stage.events:
+            _check_names(bind(callback, stage))
+
+
+def _check_names(binding: Binding) -> None:
+    stage, callback = binding.stage, binding.callback
+    for name in binding.lacking:
+        raise CallbackError(
+            f"{binding} asks for {name!r}, which is no parameter of {stage.method}(). "
+            + suggest(name, stage.arguments)
+        )
+    names = {name for name, argument in stage.arguments.items() if not argument.variadic}
+    owner, result = callback.parameters[0].name, binding.result
+    if result and result.name in names and not stage.returns_type_of(result.name):
+        warn(
+            callback.source,
+            f"{binding} gets the result of {stage.method}() in {result.name!r}, not that "
+            f"argument. To get the argument, write ({owner}, result, {result.name}).",
+        )
+    elif owner in names and len(callback.parameters) == 1:
+        warn(
+            callback.source,
+            f"{binding} gets the {stage.owner_class.__name__} itself in {owner!r}, not that "
+            "argument. Add a parameter for the owner before it.",
+        )

@@ -1,0 +1,108 @@
+"""One callback, and where callbacks are found: in entries and in specially named methods."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+from .errors import CallbackError
+from .markers import check_priority
+from .names import canonical, event_of_method, near_miss
+from .parameters import parameters_of
+
+# Their classes have methods such as `post_init` that were never meant as callbacks.
+_FOREIGN_PACKAGES = ("builtins", "torch", "transformers")
+
+
+@dataclass(frozen=True, eq=False)
+class Callback:
+    event: str
+    function: Callable[..., Any]
+    origin: str
+    priority: float
+    hides: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        return self.event.partition("-")[0]
+
+    @functools.cached_property
+    def parameters(self) -> list[Parameter]:
+        try:
+            parameters = parameters_of(self.function)
+        except ValueError:
+            raise CallbackError(f"{self} has no signature. Call it from a lambda.") from None
+        return [p for p in parameters if p.name not in self.fixed_keywords]
+
+    @property
+    def fixed_keywords(self) -> list[str]:
+        return list(self.function.keywords) if isinstance(self.function, functools.partial) else []
+
+    @functools.cached_property
+    def source(self) -> Any:
+        """The function that someone wrote, under any partials and decorators."""
+        function: Any = self.function
+        while isinstance(function, functools.partial):
+            function = function.func
+        function = inspect.unwrap(function)
+        return function if inspect.isroutine(function) else inspect.unwrap(type(function).__call__)
+
+    @property
+    def name(self) -> str:
+        return str(self.source.__qualname__).rpartition("<locals>.")[2]
+
+    def __str__(self) -> str:
+        file, line = location(self.source)
+        return f"{self.name} ({file}:{line})"
+
+
+def make_callback(
+    event: str, function: Any, origin: str, priority: float | None, hides: tuple[str, ...] = ()
+) -> Callback:
+    if not callable(function):
+        raise CallbackError(f"The callback for {event!r} ({origin}) is not callable: {function!r}.")
+    if priority is None:
+        marked = function.func if isinstance(function, functools.partial) else function
+        priority = getattr(marked, "__callback_priority__", 0)
+    check_priority(priority)
+    return Callback(canonical(event), function, origin, priority, hides)
+
+
+def method_callbacks(holder: Any, origin: str, priority: float | None = None) -> list[Callback]:
+    """The methods named as callbacks, of an owner's class or of a callback object."""
+    cls = holder if isinstance(holder, type) else type(holder)
+    found = []
+    for name in dir(holder):
+        event = event_of_method(name)
+        if event and getattr(holder, name) is not None:
+            hidden = [f"{base.__name__}.{name}" for base in cls.__mro__ if vars(base).get(name)][1:]
+            found.append(make_callback(event, getattr(holder, name), origin, priority, (*hidden,)))
+    return found
+
+
+def warn_of_near_misses(cls: type, events: frozenset[str]) -> None:
+    for name, method in _ordinary_methods(cls):
+        if meant := near_miss(name, events):
+            warn(method, f"{cls.__name__}.{name} will never fire. Did you mean {meant!r}?")
+
+
+def _ordinary_methods(cls: type) -> Iterator[tuple[str, Any]]:
+    for base in cls.__mro__:
+        if base.__module__.partition(".")[0] not in _FOREIGN_PACKAGES:
+            for name, method in vars(base).items():
+                plain = inspect.isroutine(method) and not hasattr(method, "__callback_event__")
+                if plain and not event_of_method(name) and getattr(cls, name, None) is not None:
+                    yield name, method
+
+
+def location(function: Any) -> tuple[str, int]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else ("built-in", 0)
+
+
+def warn(function: Any, message: str) -> None:
+    """Warn at the line that needs changing, which is seldom on the stack."""
+    warnings.warn_explicit(message, UserWarning, *location(function))

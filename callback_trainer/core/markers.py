@@ -1,0 +1,45 @@
+"""What a callback uses to say more than its return value can."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+from .errors import CallbackError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Skip(Exception):
+    """Raise in a pre- or around-callback to end that call with `result`."""
+
+    def __init__(self, result: Any = None) -> None:
+        super().__init__()
+        self.result = result
+
+
+class Withdraw(Skip):
+    """The `Skip` of an inner frame (see `Frames`), which runs where the method's body does."""
+
+
+class _Marker(enum.Enum):
+    SET_NONE = enum.auto()
+
+
+SET_NONE: Final = _Marker.SET_NONE
+"""Return this to set a value to `None`, since returning `None` changes nothing."""
+
+
+def priority(value: float) -> Callable[[F], F]:
+    """Move a callback in the firing order: lower fires first, and the default is 0."""
+
+    def mark(function: F) -> F:
+        vars(function)["__callback_priority__"] = value
+        return function
+
+    check_priority(value)
+    return mark
+
+
+def check_priority(value: object) -> None:
+    if not isinstance(value, int | float) or value != value:
+        raise CallbackError(f"A priority is a number, as in @priority(-1), not {value!r}.")

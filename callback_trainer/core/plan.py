@@ -1,0 +1,148 @@
+"""An instance's callbacks, in firing order and compiled."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from .binding import Binding, bind, check_callback
+from .callback import Callback, method_callbacks, warn_of_near_misses
+from .codegen import generate_stage
+from .entries import FORMS, Registration
+from .errors import CallbackError
+from .names import KINDS
+from .stage import Stage, stages_of
+
+Call = Callable[..., Any]
+POST_INIT = "post-init"
+
+lock = threading.RLock()
+"""Held while callbacks change. Calls never take it."""
+global_callbacks: list[tuple[Callback, type]] = []
+live_plans: weakref.WeakSet[Plan] = weakref.WeakSet()
+
+
+class Probe(Protocol):
+    """Instruments a plan as it is compiled, so that a plan without one pays nothing."""
+
+    def wrap_stage(self, stage: Stage, call: Call) -> Call: ...
+    def wrap_callback(self, binding: Binding, function: Call) -> Call: ...
+
+
+@dataclass(eq=False, repr=False)
+class Plan:
+    """An owner changes its callbacks by replacing its plan, so calls under way keep theirs.
+
+    A plan never refers to its owner, which reference counting can therefore free.
+    """
+
+    cls: Any
+    stages: list[Stage]
+    methods: list[Callback]
+    registrations: tuple[Registration, ...]
+    probes: tuple[Probe, ...] = ()
+    calls: dict[str, Call] = field(init=False)
+    events_in_use: frozenset[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        with lock:
+            self.compile()
+            live_plans.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.cls, self.registrations)
+
+    def adding(self, registration: Registration) -> Plan:
+        _check_registration(registration, self.cls, self.stages)
+        return replace(self, registrations=(*self.registrations, registration))
+
+    def removing(self, registration: Registration) -> Plan:
+        kept = tuple(other for other in self.registrations if other is not registration)
+        return replace(self, registrations=kept)
+
+    def stage(self, name: str) -> Stage:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    def bindings(self, stage: Stage) -> list[Binding]:
+        """The stage's callbacks in firing order."""
+        listed = [c for r in self.registrations if r.listed_by for c in r.callbacks]
+        added = [c for r in self.registrations if not r.listed_by for c in r.callbacks]
+        everywhere = [callback for callback, on in global_callbacks if issubclass(self.cls, on)]
+        found: list[Binding] = []
+        for kind, event in zip(KINDS, stage.events, strict=True):
+            own = _ordered([*listed, *self.methods, *added], event, stage)
+            shared = [b for b in _ordered(everywhere, event, stage) if not b.lacking]
+            found += own + shared if kind == "post" else shared + own
+        return found
+
+    def compile(self) -> None:
+        calls: dict[str, Call] = {}
+        in_use: set[str] = set()
+        for stage in self.stages:
+            bindings = self.bindings(stage)
+            in_use.update(binding.callback.event for binding in bindings)
+            # An override that declares a second name is enclosed by both sets of events.
+            body = calls.get(stage.wrapping.key, stage.wrapping.body)
+            if stage.name == "init":
+                # Looked up after the body, or one that `__init__` adds could never fire.
+                posts = [b for b in bindings if b.callback.kind == "post"]
+                calls[POST_INIT] = self._chain(stage, posts, lambda *args, **kwargs: None)
+                bindings = [b for b in bindings if b.callback.kind != "post"]
+            calls[stage.wrapping.key] = self._framed(stage, bindings, body)
+        self.calls, self.events_in_use = calls, frozenset(in_use)
+
+    def _chain(
+        self, stage: Stage, bindings: list[Binding], body: Call, then: str | None = None
+    ) -> Call:
+        functions = [binding.callback.function for binding in bindings]
+        for probe in self.probes:
+            functions = list(map(probe.wrap_callback, bindings, functions))
+        return generate_stage(stage, list(zip(bindings, functions, strict=True)), body, then)
+
+    def _framed(self, stage: Stage, bindings: list[Binding], body: Call) -> Call:
+        outer, inner = self.cls._frames(stage.name)
+        call = functools.partial(inner, body) if inner else body
+        then = POST_INIT if stage.name == "init" else None
+        call = self._chain(stage, bindings, call, then) if bindings or inner or then else call
+        call = functools.partial(outer, call) if outer else call
+        for probe in self.probes:
+            call = probe.wrap_stage(stage, call)
+        return call
+
+
+def new_plan(cls: type, registrations: Iterable[Registration]) -> Plan:
+    """The plan of a new instance, with every mistake reported."""
+    stages, methods = stages_of(cls), method_callbacks(cls, "method")
+    warn_of_near_misses(cls, _events(stages))
+    for callback in methods:
+        check_callback(callback, cls, stages)
+    registrations = tuple(registrations)
+    for registration in registrations:
+        _check_registration(registration, cls, stages)
+    return Plan(cls, stages, methods, registrations)
+
+
+def _restore(cls: type, registrations: tuple[Registration, ...]) -> Plan:
+    return Plan(cls, stages_of(cls), method_callbacks(cls, "method"), registrations)
+
+
+def _check_registration(registration: Registration, cls: type, stages: list[Stage]) -> None:
+    if registration.adapted is not None:
+        warn_of_near_misses(type(registration.adapted), _events(stages))
+    if not registration.callbacks:
+        raise CallbackError(f"{registration.given!r} has no callback methods. {FORMS}")
+    for callback in registration.callbacks:
+        check_callback(callback, cls, stages)
+
+
+def _events(stages: list[Stage]) -> frozenset[str]:
+    return frozenset(event for stage in stages for event in stage.events)
+
+
+def _ordered(callbacks: list[Callback], event: str, stage: Stage) -> list[Binding]:
+    chosen = sorted((c for c in callbacks if c.event == event), key=lambda c: c.priority)
+    return [bind(callback, stage) for callback in chosen]

@@ -1,0 +1,53 @@
+"""A wrapped method as one class sees it."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .names import KINDS
+from .parameters import Argument, method_parameters, offered_arguments
+from .wrapper import Wrapping, declared_events, definitions, ensure_wrapped
+
+
+class Frames(NamedTuple):
+    """A class's own bookkeeping for a stage, which no callback or override can displace.
+
+    Each is called as `frame(call, owner, *args, **kwargs)`. `outer` encloses the whole call
+    with its callbacks. `inner` encloses the most derived method, and may raise `Withdraw`.
+    """
+
+    outer: Callable[..., Any] | None = None
+    inner: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    method: str
+    owner_class: type
+    wrapping: Wrapping
+    arguments: dict[str, Argument]
+
+    @property
+    def events(self) -> list[str]:
+        return [f"{kind}-{self.name}" for kind in KINDS]
+
+    def returns_type_of(self, name: str) -> bool:
+        """Whether any version of the method is annotated to return that parameter's type."""
+        annotated = (
+            inspect.unwrap(method).__annotations__
+            for method in definitions(self.owner_class, self.method)
+            if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
+        )
+        return any(name in types and types[name] == types.get("return") for types in annotated)
+
+
+def stages_of(cls: type) -> list[Stage]:
+    stages = []
+    for name, method in declared_events(cls):
+        wrapping = ensure_wrapped(cls, method)
+        chain = [method_parameters(version)[1:] for version in definitions(cls, method)]
+        arguments = offered_arguments(wrapping.parameters[1:], chain, renames=method != "__init__")
+        stages.append(Stage(name, method, cls, wrapping, arguments))
+    return stages
