@@ -9,7 +9,7 @@ demo: $(VENV)/.base
 	$(BIN)/callback-trainer demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu

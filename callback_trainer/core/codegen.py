@@ -82,7 +82,9 @@ def generate_stage(
     parameters = stage.wrapping.parameters
     scope: dict[str, Any] = {"_cb_body": body}
     scope |= {f"_cb_argument_{a.name}": a for a in stage.arguments.values()}
-    before, arounds, after = [], [], []
+    before: list[str] = []
+    arounds: list[str] = []
+    after: list[str] = []
     for index, (binding, function) in enumerate(calls):
         scope |= {f"_cb_function{index}": function, f"_cb_binding{index}": binding}
         call = f"_cb_function{index}({', '.join(_callback_arguments(binding, index))})"
@@ -174,7 +176,11 @@ def _packs(stage: Stage) -> str:
 
 
 def _passed_on(parameters: Sequence[Parameter]) -> str:
-    forms = {Parameter.KEYWORD_ONLY: "{0}={0}", VARIADIC[0]: "*{0}", VARIADIC[1]: "**{0}"}
+    forms: dict[Any, str] = {
+        Parameter.KEYWORD_ONLY: "{0}={0}",
+        VARIADIC[0]: "*{0}",
+        VARIADIC[1]: "**{0}",
+    }
     return ", ".join(forms.get(p.kind, "{0}").format(p.name) for p in parameters)
 
 

@@ -83,6 +83,10 @@ def definitions(cls: type, name: str) -> Iterator[Any]:
                 yield vars(base)[name]
 
 
+def is_overridden(cls: type, name: str) -> bool:
+    return len(list(definitions(cls, name))) > 1
+
+
 def ensure_wrapped(cls: type, name: str) -> Wrapping:
     """Make sure that the method which `cls` resolves `name` to is a wrapper."""
     resolved = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))

@@ -1,0 +1,1 @@
+"""Folders on disk: write, verify, retain, restore. Knows no trainer."""

@@ -1,0 +1,1 @@
+"""The `callback-trainer` command. Each command imports what it needs, so `--help` is quick."""

@@ -1,0 +1,68 @@
+"""Arguments, and turning a user's mistake into a short message."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..core.errors import UserError, suggest
+
+_COMMANDS = {
+    "demo": ("train:demo", "train a small language model in about a minute, with no download"),
+    "train": ("train:train", "train from a recipe, or go on with its run"),
+    "callbacks": ("train:show_callbacks", "list a recipe's callbacks in firing order"),
+    "status": ("status:show_status", "say how a run is doing"),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="callback-trainer", description="Train PyTorch models, with callbacks on every stage."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = {
+        name: subparsers.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        for name, (_, text) in _COMMANDS.items()
+    }
+    for name in ("train", "callbacks"):
+        commands[name].add_argument("recipe", metavar="RECIPE", help="a YAML or JSON file")
+    for name in ("demo", "train", "callbacks"):
+        commands[name].add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="settings to change"
+        )
+    for name in ("demo", "train"):
+        commands[name].add_argument(
+            "--processes", type=int, metavar="N", help="train on N processes of this machine"
+        )
+    commands["status"].add_argument("run", metavar="RUN", help="a run's folder")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser()
+    if argv and not argv[0].startswith("-") and argv[0] not in _COMMANDS:
+        raise UserError(f"There is no command {argv[0]!r}. {suggest(argv[0], _COMMANDS)}")
+    # argparse stops collecting positional arguments at the first option.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(a.startswith("-") for a in rest)):
+        hint = " Settings are written key=value." * hasattr(arguments, "overrides")
+        raise UserError(f"{arguments.command} does not take {' '.join(rest)}.{hint}")
+    arguments.overrides = [*getattr(arguments, "overrides", ()), *rest]
+    arguments.argv = list(argv)
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        module, _, function = _COMMANDS[arguments.command][0].partition(":")
+        command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        return int(command(arguments) or 0)
+    except UserError as error:
+        notes = "".join(f"\n  {note}" for note in getattr(error, "__notes__", ()))
+        sys.stderr.write(f"Error: {error}{notes}\n")
+        return 2
+    except KeyboardInterrupt:
+        return 130

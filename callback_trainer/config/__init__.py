@@ -1,0 +1,1 @@
+"""Settings, recipes and the registry of trainers. Imports no torch."""

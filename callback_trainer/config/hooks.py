@@ -1,0 +1,108 @@
+"""`HooksConfig`: plain functions to call after updates and saves."""
+
+import inspect
+from pathlib import Path
+from typing import Any, Protocol, TypedDict, runtime_checkable
+
+from pydantic import ConfigDict, ValidationInfo, field_serializer, field_validator
+
+from .imports import anchored, import_object, import_path_of
+from .settings import Settings
+
+
+class LossLog(TypedDict):
+    loss: float
+    """The update's weighted mean loss over all processes."""
+    local_loss: float
+    """The same over this process alone; NaN if it had no data."""
+
+
+class OtherLog(TypedDict):
+    learning_rate: float
+    grad_norm: float | None
+    samples_seen: int
+    step_time: float
+
+
+@runtime_checkable
+class TrainStepHook(Protocol):
+    def __call__(
+        self,
+        *,
+        loss_log: LossLog,
+        other_log: OtherLog,
+        step: int,
+        epoch: int,
+        total_step: int | None,
+        total_epoch: int | None,
+    ) -> object: ...
+
+
+@runtime_checkable
+class CheckpointHook(Protocol):
+    def __call__(
+        self,
+        *,
+        checkpoint: Path,
+        step: int,
+        epoch: int,
+        total_step: int | None,
+        total_epoch: int | None,
+    ) -> object: ...
+
+
+class _Imported:
+    """A hook object that a recipe named, with the path by which to name it again."""
+
+    def __init__(self, path: str, target: Any) -> None:
+        self.path = path
+        self.hook = target() if isinstance(target, type) else target
+        if hasattr(self.hook, "connect_trainer"):
+            self.connect_trainer = self.hook.connect_trainer
+
+    def __call__(self, **arguments: Any) -> object:
+        return self.hook(**arguments)
+
+
+class HooksConfig(Settings):
+    """Each key takes a callable, an import path, or a list of them.
+
+    A hook that has `connect_trainer(trainer)` is given the trainer once, when it is built.
+    """
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    after_train_step: list[TrainStepHook] | TrainStepHook = []
+    after_save_dcp: list[CheckpointHook] | CheckpointHook = []
+    after_save_snapshot: list[CheckpointHook] | CheckpointHook = []
+    after_save_hf: list[CheckpointHook] | CheckpointHook = []
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _import_and_check(cls, value: Any, info: ValidationInfo) -> list[Any]:
+        protocol = TrainStepHook if info.field_name == "after_train_step" else CheckpointHook
+        keywords = list(inspect.signature(protocol.__call__).parameters)[1:]
+        hooks = []
+        for hook in value if isinstance(value, list | tuple) else [value] * (value is not None):
+            if isinstance(hook, str):
+                path = anchored(hook, Path((info.context or {}).get("hooks", ".")))
+                target = import_object(path)
+                hook = target if inspect.isfunction(target) else _Imported(path, target)
+            called = hook.hook if isinstance(hook, _Imported) else hook
+            try:
+                inspect.signature(called).bind(**dict.fromkeys(keywords))
+            except TypeError as error:
+                raise ValueError(
+                    f"{getattr(called, '__name__', called)} cannot be this hook ({error}). "
+                    f"It must accept the keywords {', '.join(keywords)}."
+                ) from None
+            hooks.append(hook)
+        return hooks
+
+    @field_serializer("*", when_used="json")
+    def _as_paths(self, hooks: list[Any]) -> list[str]:
+        return [path for path in map(hook_path, hooks) if path]
+
+
+def hook_path(hook: Any) -> str | None:
+    return hook.path if isinstance(hook, _Imported) else import_path_of(hook)

@@ -1,0 +1,1 @@
+"""Trainers that recipes can name."""

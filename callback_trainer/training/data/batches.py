@@ -1,0 +1,89 @@
+"""Batches of any nesting: moving them to the device, and counting what is in them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+IGNORED_LABEL = -100
+
+
+def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
+    """A copy of the batch with `function` applied to everything that has a `to` method."""
+    if isinstance(batch, Mapping):
+        mapped = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        mapped.update({key: map_tensors(function, value) for key, value in batch.items()})
+        return mapped
+    if hasattr(batch, "to"):
+        return function(batch)
+    if isinstance(batch, tuple | list):
+        items = [map_tensors(function, item) for item in batch]
+        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        mapped = copy.copy(batch)  # type: ignore[assignment]
+        for name in (field.name for field in dataclasses.fields(batch)):
+            object.__setattr__(mapped, name, map_tensors(function, getattr(batch, name)))
+        return mapped
+    return batch
+
+
+class Mover:
+    """Moves batches to the device, and remembers the host's copy of the latest."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._originals: dict[int, tuple[Tensor, int, Tensor]] = {}
+
+    def move(self, batch: Any) -> Any:
+        if self._device.type == "cpu":
+            return batch
+        self._originals = {}
+        return map_tensors(self._move, batch)
+
+    def _move(self, item: Any) -> Any:
+        if not isinstance(item, Tensor) or not item.is_cpu:
+            return item.to(self._device)
+        # Only a copy from pinned memory leaves the host free to go on.
+        pinned = self._device.type == "cuda" and not item.is_sparse
+        moved = (item.pin_memory() if pinned else item).to(self._device, non_blocking=pinned)
+        self._originals[id(moved)] = moved, moved._version, item
+        return moved
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        _, version, original = self._originals.get(id(tensor), (None, None, tensor))
+        return original if version == tensor._version else tensor.cpu()
+
+
+def leading_sizes(batch: Any) -> list[int]:
+    """The first dimension of each array in the batch."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return list(batch.shape[:1])
+    if isinstance(batch, dict | Mapping):
+        batch = batch.values()
+    elif dataclasses.is_dataclass(batch):
+        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    elif not isinstance(batch, tuple | list):
+        return []
+    return [size for item in batch for size in leading_sizes(item)]
+
+
+def count_examples(batch: Any, fetched: int | None) -> int:
+    """The examples in a batch, which callbacks may have changed since `fetched` were loaded."""
+    sizes = leading_sizes(batch)
+    if sizes and (fetched is None or min(sizes) == max(sizes)):
+        return sizes[0]
+    if fetched is not None:
+        return fetched
+    return len(batch) if isinstance(batch, tuple | list) else 1
+
+
+def first_counted_label(model: nn.Module) -> int | None:
+    """For a Hugging Face model, the position from which its loss counts labels."""
+    names = [cls.__name__ for module in model.modules() for cls in type(module).__mro__]
+    if "PreTrainedModel" not in names or not hasattr(model, "save_pretrained"):
+        return None
+    return 1 if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names) else 0

@@ -1,0 +1,101 @@
+"""Building a `DataLoader` from the config, or checking a ready one against it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
+
+from ...config.errors import ConfigError
+from ...config.schema import TrainerConfig
+from ..randomness import derive_seed
+
+
+class Shuffled(Sampler[int]):
+    """An order that depends on the seed and the epoch alone."""
+
+    def __init__(self, data: Sized, seed: int) -> None:
+        self.data, self.seed, self.epoch = data, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def indices(self) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.epoch))
+        return torch.randperm(len(self.data), generator=generator, device="cpu")
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.indices().tolist())
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+
+class PlainIterable(IterableDataset[Any]):
+    """Any iterable of examples, as the kind of dataset that `DataLoader` takes."""
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        self.source = source
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.source)
+
+
+def make_loader(data: Any, split: str, config: TrainerConfig, collate_fn: Any) -> DataLoader[Any]:
+    if isinstance(data, DataLoader):
+        if collate_fn is not None and collate_fn is not data.collate_fn and split == "train":
+            raise ConfigError("A ready DataLoader has its own collate_fn. Set it there instead.")
+        if split == "train":
+            _adopt_settings(data, config)
+        return data
+    indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
+    if isinstance(data, str | Path | Mapping) or not (indexed or isinstance(data, Iterable)):
+        raise ConfigError(
+            f"{split}_data is a {type(data).__name__}. Pass a dataset with __len__ and "
+            "__getitem__, an iterable of examples, or a DataLoader."
+        )
+    sampler = None
+    if indexed and not isinstance(data, IterableDataset):
+        sampler = Shuffled(data, config.seed) if config.shuffle and split == "train" else None
+    else:
+        if split == "train":
+            _settle(config, "shuffle", False, "iterable data comes in its own order")
+        data = data if isinstance(data, IterableDataset) else PlainIterable(data)
+    return DataLoader(
+        data,
+        config.batch_size,
+        sampler=sampler,
+        num_workers=config.num_workers,
+        collate_fn=collate_fn,
+    )
+
+
+def _adopt_settings(loader: DataLoader[Any], config: TrainerConfig) -> None:
+    batches = loader.batch_sampler
+    sampler = batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
+    in_order = isinstance(loader.dataset, IterableDataset) or type(sampler) is SequentialSampler
+    found: dict[str, Any] = {"num_workers": loader.num_workers}
+    if type(batches) is BatchSampler:
+        found["batch_size"] = batches.batch_size
+    elif config.batch_size != type(config).model_fields["batch_size"].default:
+        raise ConfigError("The config sets batch_size, but the DataLoader makes its own batches.")
+    if in_order or isinstance(sampler, RandomSampler) or not config.shuffle:
+        found["shuffle"] = not in_order
+    for key, value in found.items():
+        _settle(config, key, value, f"the DataLoader has {value}")
+
+
+def _settle(config: TrainerConfig, key: str, value: Any, reason: str) -> None:
+    if key in config.model_fields_set and getattr(config, key) != value:
+        raise ConfigError(
+            f"The config sets {key} to {getattr(config, key)}, but {reason}. Remove the key."
+        )
+    setattr(config, key, value)

@@ -1,0 +1,7 @@
+"""Errors in a run."""
+
+from ..core.errors import UserError
+
+
+class TrainingError(UserError):
+    """Training cannot go on, for a reason that the message explains."""

@@ -1,0 +1,97 @@
+"""Weighted means that stay on the device until someone asks for them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ranks import Ranks
+from .errors import TrainingError
+
+Totals = dict[str, list[float]]
+"""For each name, the weighted sum and the sum of weights."""
+_CHUNK = 256
+_UNWEIGHTED = "unweighted:"
+
+
+def as_scalar(name: str, value: Any) -> Tensor | float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.detach()
+        value = value.full_tensor() if hasattr(value, "full_tensor") else value
+        return value.reshape(()) if value.dim() else value  # type: ignore[no-any-return]
+    if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
+        return float(value)
+    found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+    raise TrainingError(f"The metric {name!r} must be one number, not {found}. Take its mean.")
+
+
+class _Mean:
+    def __init__(self) -> None:
+        self.total = self.weight = 0.0
+        self._recent: list[Tensor] = []
+        self._chunks: list[Tensor] = []
+        self._weights: list[float] = []
+
+    def add(self, value: Tensor | float, weight: float) -> None:
+        self.weight += weight
+        if isinstance(value, float):
+            self.total += value * weight
+            return
+        self._recent.append(value)
+        self._weights.append(weight)
+        if len(self._recent) == _CHUNK:
+            self._pack()
+
+    def _pack(self) -> None:
+        if len({value.device for value in self._recent}) > 1:
+            self._recent = [value.cpu() for value in self._recent]
+        self._chunks.append(torch.stack(self._recent))
+        self._recent = []
+
+    def read(self) -> list[float]:
+        if self._recent:
+            self._pack()
+        values = (value for chunk in self._chunks for value in chunk.tolist())
+        # One at a time, so that the sum does not depend on when a save read it.
+        for value, weight in zip(values, self._weights, strict=True):
+            self.total += value * weight
+        self._chunks, self._weights = [], []
+        return [self.total, self.weight]
+
+
+class Meters:
+    def __init__(self, totals: Totals | None = None) -> None:
+        self._means: dict[str, _Mean] = {}
+        for name, (total, weight) in (totals or {}).items():
+            mean = self._means[name] = _Mean()
+            mean.total, mean.weight = total, weight
+
+    def add(self, name: str, value: Tensor | float, weight: float) -> None:
+        if weight:
+            (self._means.get(name) or self._means.setdefault(name, _Mean())).add(value, weight)
+
+    def add_recorded(self, name: str, value: Tensor | float, weight: float) -> None:
+        """Without a weight, the value counts only if the name never comes with one."""
+        self.add(name if weight else _UNWEIGHTED + name, value, weight or 1.0)
+
+    def totals(self, ranks: Ranks) -> Totals:
+        """Summed over all processes."""
+        mine = {name: mean.read() for name, mean in self._means.items()}
+        return _merged(ranks.gather("metrics", mine))
+
+    def take_means(self, ranks: Ranks) -> dict[str, float]:
+        means = {name: total / weight for name, (total, weight) in self.totals(ranks).items()}
+        self._means = {}
+        for name in [name for name in means if name.startswith(_UNWEIGHTED)]:
+            means.setdefault(name.removeprefix(_UNWEIGHTED), means.pop(name))
+        return means
+
+
+def _merged(parts: Iterable[Totals]) -> Totals:
+    merged: Totals = {}
+    for part in parts:
+        for name, (total, weight) in part.items():
+            before = merged.get(name, [0.0, 0.0])
+            merged[name] = [before[0] + total, before[1] + weight]
+    return merged

@@ -1,0 +1,1 @@
+"""How the model and its gradients are spread over processes."""

@@ -1,0 +1,124 @@
+"""Lines for people: on the terminal beside a progress bar, and in train.log."""
+
+import contextlib
+import io
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from loguru import logger
+from tqdm import tqdm
+
+from ...checkpoint.errors import writing
+
+_NOT_SHOWN = ("step", "epoch", "samples_per_second", "peak_memory_mb")
+_ERASE_LINE = b"\r\x1b[K"
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        drawn = super().display(msg, pos)
+        # Anyone may print next, through streams that they took long ago. Leave an erase in each
+        # buffer, unflushed: it reaches the terminal just ahead of their line.
+        for stream in (sys.stdout, sys.stderr) if msg is None else ():
+            if isinstance(getattr(stream, "buffer", None), io.BufferedWriter) and stream.isatty():
+                stream.buffer.write(_ERASE_LINE)
+        return drawn
+
+
+class Console:
+    """Only the main process speaks, except to warn."""
+
+    def __init__(self, is_main: bool, progress: bool) -> None:
+        self._is_main, self._progress = is_main, progress and is_main
+        self._file: TextIO | None = None
+        self._unwritten: list[str] = []
+        self._bar: _Bar | None = None
+        self._total: int | None = None
+        self._started = (time.monotonic(), 0)
+
+    def say(self, message: str, level: str = "INFO", *, routine: bool = False) -> None:
+        """Routine lines reach the terminal only with `progress`."""
+        if not self._is_main and level == "INFO":
+            return
+        if not self._through_loguru(message, level) and (self._progress or not routine):
+            prefix = "" if level == "INFO" else f"{level.capitalize()}: "
+            tqdm.write(prefix + message, file=sys.stderr)
+        self.write(message, level)
+
+    def _through_loguru(self, message: str, level: str) -> bool:
+        """After `logger.enable("callback_trainer")`, the user's sinks take the terminal's place."""
+        taken: list[str] = []
+        logger.opt(lazy=True, depth=2).log(level, "{}", lambda: taken.append(message) or message)  # type: ignore[func-returns-value]
+        return bool(taken)
+
+    def write(self, message: str, level: str) -> None:
+        """To train.log alone."""
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level:<7} {message}\n"
+        if self._file is None:
+            self._unwritten = [*self._unwritten[-999:], line]
+            return
+        with contextlib.suppress(OSError):  # a full disk is reported where it matters: at a save
+            self._file.write(line)
+
+    @contextlib.contextmanager
+    def logging_to(self, path: Path) -> Iterator[None]:
+        """The user's own loguru messages go to the file too."""
+        with writing(path):
+            file = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+            file.writelines(self._unwritten)
+        self._file, self._unwritten = file, []
+        sink = logger.add(
+            lambda message: self.write(message.rstrip("\n"), message.record["level"].name),
+            level="INFO" if self._is_main else "WARNING",
+            format="{message}",
+            filter={"callback_trainer": False},
+        )
+        try:
+            yield
+        finally:
+            self._file = None
+            with contextlib.suppress(ValueError):  # the user has removed all sinks
+                logger.remove(sink)
+            with contextlib.suppress(OSError):
+                file.close()
+
+    @contextlib.contextmanager
+    def progress_from(self, step: int, total: int | None) -> Iterator[None]:
+        self._total, self._started = total, (time.monotonic(), step)
+        if self._progress and sys.stderr.isatty():
+            self._bar = _Bar(
+                initial=step, total=total, unit="step", leave=False, dynamic_ncols=True
+            )
+        try:
+            yield
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+            self._bar = None
+
+    def advance(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def show_record(self, record: Mapping[str, Any]) -> None:
+        step = record["step"]
+        parts = [f"step {step}" + (f"/{self._total}" if self._total else "")]
+        parts += [f"{k} {_short(v)}" for k, v in record.items() if k not in _NOT_SHOWN]
+        if "samples_per_second" in record:
+            parts.append(f"{_short(record['samples_per_second'])} samples/s")
+            since, first = self._started
+            if self._total and first < step < self._total:
+                left = (time.monotonic() - since) / (step - first) * (self._total - step)
+                parts.append(f"{tqdm.format_interval(left)} left")
+        if self._bar is not None and "loss" in record:
+            self._bar.set_postfix_str(f"loss {_short(record['loss'])}", refresh=False)
+        self.say(" | ".join(parts), routine=True)
+
+
+def _short(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -1,0 +1,63 @@
+"""Telling every process of a job about the first error on any of them.
+
+The word goes through the run folder, because a process that is stuck, or waits in a
+collective, would not get it any other way.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+Failure = dict[str, Any]
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = 3.0
+
+
+def describe(error: BaseException, rank: int) -> Failure:
+    return {
+        "rank": rank,
+        "type": type(error).__name__,
+        "message": str(error),
+        "traceback": "".join(traceback.format_exception(error)),
+    }
+
+
+class FailureRelay:
+    def __init__(self, run: Path) -> None:
+        self._file = run / ".failure.json"
+
+    def clear(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+    def first(self, own: Failure | None = None) -> Failure | None:
+        """The job's first failure. `own` becomes that if there has been none."""
+        if own is not None:
+            with contextlib.suppress(OSError), self._file.open("x", encoding="utf-8") as file:
+                file.write(json.dumps(own))
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads(self._file.read_bytes()))
+        return own
+
+    @contextlib.contextmanager
+    def watched(self, last_words: Callable[[Failure], None]) -> Iterator[None]:
+        """End this process if another has failed and this one does not notice in time."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_POLL_SECONDS):
+                if (failure := self.first()) and not done.wait(_GRACE_SECONDS):
+                    try:
+                        last_words(failure)
+                    finally:
+                        os._exit(1)
+
+        threading.Thread(target=watch, name="callback-trainer-failures", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
