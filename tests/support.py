@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -273,11 +274,22 @@ def started(*arguments, **environment):
         process.stdout.close()
 
 
-def python(*arguments, code=0, timeout=240, **environment):
+def python(*arguments, code=0, timeout=150, **environment):
     with started(*arguments, **environment) as process:
         output = process.communicate(timeout=timeout)[0]
     assert code is None or process.returncode == code, output
     return output
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(processes, *options, port=None):
+    where = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *where, *options]
 
 
 def wait_for(condition, seconds=90):

@@ -60,13 +60,13 @@ def step_body(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any
     engine = trainer._engine
     window = engine.window
     window.batch_weight = checked_weight(trainer.batch_weight(args[0] if args else kwargs["batch"]))
-    window.batch_counted = False
+    window.batch_counted = window.backward_reached = False
     if engine.precision.dtype is None:
         result = body(trainer, *args, **kwargs)
     else:
         with engine.precision.autocast():
             result = body(trainer, *args, **kwargs)
-    if not window.batch_counted:
+    if not window.backward_reached:
         _accept_bare_backward(trainer, result)
     return result
 
@@ -75,7 +75,7 @@ def _accept_bare_backward(trainer: Trainer, loss: Any) -> None:
     """The step did not call `backward`. If it made gradients all the same, are they right?"""
     engine = trainer._engine
     window = engine.window
-    if window.weight or all(p.grad is None for p in parameters_of(trainer.optimizer)):
+    if window.reference or all(p.grad is None for p in parameters_of(trainer.optimizer)):
         return
     if window.size > 1 or engine.precision.scaler or trainer.config.strategy == "fsdp":
         raise TrainingError(

@@ -46,15 +46,15 @@ class Window:
 
     def reset(self) -> None:
         self.batches = self.steps = self.samples = 0
-        self.weight = self._reference = 0.0
+        self.weight = self.reference = 0.0
         self.losses: list[tuple[Tensor | float, float]] = []
 
     def make_room(self, weight: float) -> None:
         """Keep weight over reference at most 1, even if the window began with a light batch."""
-        if weight > self._reference:
-            if self._reference:
-                scale_gradients(self.parameters(), self._reference / (weight * self.size))
-            self._reference = weight * self.size
+        if weight > self.reference:
+            if self.reference:
+                scale_gradients(self.parameters(), self.reference / (weight * self.size))
+            self.reference = weight * self.size
 
     def count_batch(self) -> None:
         if not self.batch_counted:
@@ -67,7 +67,7 @@ class Window:
         return self.scale(loss)
 
     def scale(self, loss: Tensor) -> Tensor:
-        factor = self.batch_weight / self._reference
+        factor = self.batch_weight / self.reference
         loss = loss if factor == 1 else loss * factor
         return self._precision.scaler.scale(loss) if self._precision.scaler else loss
 
@@ -82,7 +82,7 @@ class Window:
             closed = Closed(int(batches), int(steps), int(samples), weight, bool(skippers))
             same_layout = len(set(layouts)) == 1
         if closed.weight:
-            self._strategy.combine(parameters, self._reference / closed.weight, same_layout)
+            self._strategy.combine(parameters, self.reference / closed.weight, same_layout)
         return closed
 
 
