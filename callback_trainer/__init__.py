@@ -13,11 +13,23 @@ from .core.mixin import CallbackMixin, add_global_callback
 from .core.wrapper import callback_wrapper
 
 if TYPE_CHECKING:
+    from .callbacks.early_stopping import EarlyStopping
+    from .callbacks.ema import EMA
+    from .callbacks.generate_samples import GenerateSamples
+    from .callbacks.lora import LoRA
+    from .callbacks.mixup import Mixup
+    from .callbacks.nan_guard import NaNGuard
+    from .callbacks.time_limit import TimeLimit
     from .checkpoint.errors import CheckpointError
     from .config.errors import ConfigError
     from .config.hooks import CheckpointHook, HooksConfig, LossLog, OtherLog, TrainStepHook
     from .config.recipes import build_trainer
     from .config.schema import TrainerConfig
+    from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
+    from .diagnostics.trace import trace_callbacks
+    from .integrations.trackers import Track
+    from .tasks.causal_lm.config import CausalLMConfig
+    from .tasks.causal_lm.trainer import CausalLMTrainer
     from .training.decorators import every, main_process_only, training_only
     from .training.errors import TrainingError
     from .training.state import Control, TrainerState
@@ -26,6 +38,18 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _LAZY = {
+    "diagnostics.precision_checker": ["NonFiniteError", "PrecisionChecker"],
+    "diagnostics.trace": ["trace_callbacks"],
+    "callbacks.early_stopping": ["EarlyStopping"],
+    "callbacks.ema": ["EMA"],
+    "callbacks.generate_samples": ["GenerateSamples"],
+    "callbacks.lora": ["LoRA"],
+    "callbacks.mixup": ["Mixup"],
+    "callbacks.nan_guard": ["NaNGuard"],
+    "callbacks.time_limit": ["TimeLimit"],
+    "integrations.trackers": ["Track"],
+    "tasks.causal_lm.config": ["CausalLMConfig"],
+    "tasks.causal_lm.trainer": ["CausalLMTrainer"],
     "checkpoint.errors": ["CheckpointError"],
     "config.errors": ["ConfigError"],
     "config.hooks": ["CheckpointHook", "HooksConfig", "LossLog", "OtherLog", "TrainStepHook"],
@@ -38,18 +62,30 @@ _LAZY = {
 }
 
 __all__ = [
+    "EMA",
     "SET_NONE",
     "CallbackError",
     "CallbackMixin",
+    "CausalLMConfig",
+    "CausalLMTrainer",
     "CheckpointError",
     "CheckpointHook",
     "ConfigError",
     "Control",
+    "EarlyStopping",
+    "GenerateSamples",
     "Handle",
     "HooksConfig",
+    "LoRA",
     "LossLog",
+    "Mixup",
+    "NaNGuard",
+    "NonFiniteError",
     "OtherLog",
+    "PrecisionChecker",
     "Skip",
+    "TimeLimit",
+    "Track",
     "TrainStepHook",
     "Trainer",
     "TrainerConfig",
@@ -62,6 +98,7 @@ __all__ = [
     "every",
     "main_process_only",
     "priority",
+    "trace_callbacks",
     "training_only",
 ]
 

@@ -77,7 +77,8 @@ class Ranks:
     def gather(self, place: str, value: T) -> list[T]:
         if self.size == 1:
             return [value]
-        self.exchange(place)
+        if not self.any(place, value is not None):
+            return [value] * self.size
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values

@@ -17,3 +17,10 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tiny_lm import make_model
+
+    return make_model(tmp_path_factory.mktemp("tiny-gpt2"))

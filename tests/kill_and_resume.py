@@ -49,13 +49,11 @@ def main(kills):
         for _ in range(kills):
             code, _ = attempt(f"{folder}/killed", epochs, moments.uniform(0, seconds / kills))
             assert code == -9, f"the process was to be killed, but ended with {code}"
-        reached = len(list(Path(folder, "killed").glob("*/step-*"))) and records(f"{folder}/killed")
+        reached = len(Path(folder, "killed/metrics.jsonl").read_text().splitlines())
         assert attempt(f"{folder}/killed", epochs)[0] == 0
         whole, killed = (Path(folder, f"{name}.json").read_text() for name in ("whole", "killed"))
     assert whole == killed, "the runs differ"
-    print(
-        f"Same bits after {kills} kills, the last near step {reached[-1]['step'] if reached else 0}."
-    )
+    print(f"Same bits after {kills} kills, which came in the first {reached} logged steps.")
 
 
 if __name__ == "__main__":

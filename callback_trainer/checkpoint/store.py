@@ -66,7 +66,7 @@ class Staging:
 def write_folder(
     destination: Path, label: Manifest, fill: Callable[[Path], list[Path]], ranks: Ranks
 ) -> None:
-    """Make a folder appear whole, or not at all. `fill` runs on every rank and returns its files."""
+    """Make a folder appear whole, or not at all. Each rank's `fill` returns the files it wrote."""
     partial = ranks.on_main("begin a folder", lambda: begin_folder(destination))
 
     def fill_and_seal() -> dict[str, dict[str, int]]:

@@ -74,7 +74,8 @@ class Encoder:
             return _tagged(type(value).__name__, str(value))
         raise CheckpointError(
             f"{path} cannot be stored: it is a {type(value).__qualname__}. A state_dict() may hold "
-            "tensors, arrays, numbers, text, bytes, paths, and lists, tuples, sets and dicts of them."
+            "tensors, arrays, numbers, text, bytes, paths, and lists, tuples, sets and dicts "
+            "of them."
         )
 
     def _pairs(self, mapping: Mapping[Any, Any], path: str) -> list[Any]:

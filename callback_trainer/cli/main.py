@@ -13,6 +13,9 @@ _COMMANDS = {
     "train": ("train:train", "train from a recipe, or go on with its run"),
     "callbacks": ("train:show_callbacks", "list a recipe's callbacks in firing order"),
     "status": ("status:show_status", "say how a run is doing"),
+    "plot": ("inspect_runs:plot", "draw the curves of one run or several"),
+    "check": ("check:check", "rehearse a recipe, with a resume, in a scratch folder"),
+    "compare": ("inspect_runs:compare", "find the first tensor that differs between two runs"),
 }
 
 
@@ -26,9 +29,9 @@ def build_parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         for name, (_, text) in _COMMANDS.items()
     }
-    for name in ("train", "callbacks"):
+    for name in ("train", "callbacks", "check"):
         commands[name].add_argument("recipe", metavar="RECIPE", help="a YAML or JSON file")
-    for name in ("demo", "train", "callbacks"):
+    for name in ("demo", "train", "callbacks", "check"):
         commands[name].add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="settings to change"
         )
@@ -36,6 +39,22 @@ def build_parser() -> argparse.ArgumentParser:
         commands[name].add_argument(
             "--processes", type=int, metavar="N", help="train on N processes of this machine"
         )
+        commands[name].add_argument(
+            "--precision-check", metavar="OPTIONS", help="record tensors, as in level=1,format=md5"
+        )
+        commands[name].add_argument(
+            "--trace",
+            action="store_true",
+            help="time stages and callbacks, and see what they change",
+        )
+    commands["plot"].add_argument("runs", nargs="+", metavar="RUN")
+    commands["plot"].add_argument("-o", "--output", metavar="FILE", help="default: plot.png")
+    compare = commands["compare"]
+    for side in ("a", "b"):
+        compare.add_argument(side, metavar=side.upper(), help="a run's or a checker's folder")
+    compare.add_argument("--atol", type=float, default=1e-5, help="default: %(default)s")
+    compare.add_argument("--rtol", type=float, default=1e-3, help="default: %(default)s")
+    compare.add_argument("--verbose", action="store_true", help="list every difference")
     commands["status"].add_argument("run", metavar="RUN", help="a run's folder")
     return parser
 

@@ -8,6 +8,8 @@ from typing import Any
 from ..config.devices import parse_device
 from ..config.errors import ConfigError
 from ..config.recipes import Recipe, Source, build_trainer, config_class_of
+from ..config.registry import find_callback
+from ..diagnostics.trace import trace_callbacks
 
 
 def demo(arguments: argparse.Namespace) -> int:
@@ -28,10 +30,31 @@ def _run(source: Source, arguments: argparse.Namespace) -> int:
     cls = recipe.trainer_class()
     config = recipe.config(config_class_of(cls))
     processes = _process_count(arguments.processes, config.device)
+    extras = []
+    if arguments.precision_check is not None:
+        extras.append(find_callback("PrecisionChecker")(arguments.precision_check))
     if processes > 1 and "LOCAL_RANK" not in os.environ:
         return _launch(processes, config.device, arguments.argv)
-    cls(config).train()
+    trainer = cls(config)
+    for callback in extras:
+        trainer.add_callback(callback)
+    if arguments.trace:
+        _train_traced(trainer)
+    else:
+        trainer.train()
     return 0
+
+
+def _train_traced(trainer: Any) -> None:
+    with trace_callbacks(trainer) as trace:
+        try:
+            trainer.train()
+        finally:  # a run that was interrupted for being slow has the most to show
+            if trainer.global_step:
+                timeline = trainer.run_folder / f"trace-rank-{trainer.rank}.json"
+                trace.save(timeline)
+                if trainer.rank == 0:
+                    print(f"{trace.table()}\nOpen {timeline} in Perfetto for the timeline.")
 
 
 def _process_count(asked: int | None, device: str) -> int:

@@ -10,9 +10,24 @@ from .imports import import_object
 # Import paths, so that nothing heavy loads until a recipe asks for it.
 BUILT_IN_TRAINERS = {
     "demo": "callback_trainer.tasks.demo:DemoTrainer",
+    "causal-lm": "callback_trainer.tasks.causal_lm.trainer:CausalLMTrainer",
 }
-BUILT_IN_CALLBACKS: dict[str, str] = {}
-CALLBACK_ADAPTERS: dict[str, str] = {}
+BUILT_IN_CALLBACKS = {
+    "EarlyStopping": "callback_trainer.callbacks.early_stopping:EarlyStopping",
+    "EMA": "callback_trainer.callbacks.ema:EMA",
+    "GenerateSamples": "callback_trainer.callbacks.generate_samples:GenerateSamples",
+    "LoRA": "callback_trainer.callbacks.lora:LoRA",
+    "Mixup": "callback_trainer.callbacks.mixup:Mixup",
+    "NaNGuard": "callback_trainer.callbacks.nan_guard:NaNGuard",
+    "PrecisionChecker": "callback_trainer.diagnostics.precision_checker:PrecisionChecker",
+    "TimeLimit": "callback_trainer.callbacks.time_limit:TimeLimit",
+    "Track": "callback_trainer.integrations.trackers:Track",
+}
+CALLBACK_ADAPTERS = {
+    "transformers.trainer_callback:TrainerCallback": (
+        "callback_trainer.integrations.transformers_adapter:TransformersAdapter"
+    ),
+}
 """For the base class of another library's callbacks, the class that adapts them to ours."""
 
 _trainers: dict[str, type] = {}

@@ -68,6 +68,7 @@ class TrainerConfig(Settings):
     log_first_step: bool = False
     eval_delay: Count = 0
     save_at_end: bool = True
+    export_at_end: bool = False
     progress: bool = True
 
     keep_last: Positive | None = None

@@ -17,6 +17,6 @@ def detect_encoding(head: bytes) -> str:
             return encoding
     # Without a mark, UTF-16 shows by the zero in every other byte of ASCII.
     even, odd = head[0:200:2].count(0), head[1:200:2].count(0)
-    if max(even, odd) > len(head[:200]) / 4 and min(even, odd) == 0:
-        return "utf-16-le" if odd else "utf-16-be"
+    if abs(even - odd) > len(head[:200]) / 4:
+        return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8-sig"

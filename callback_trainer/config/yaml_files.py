@@ -71,7 +71,7 @@ for _name, _pattern in {
     "merge": re.compile(r"^<<$"),
 }.items():
     for _class in (_Loader, _Dumper):
-        _class.add_implicit_resolver(_TAG + _name, _pattern, None)  # type: ignore[no-untyped-call]
+        _class.add_implicit_resolver(_TAG + _name, _pattern, None)
 
 
 def _children(node: Any) -> list[Any]:
@@ -101,7 +101,7 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[str, int]]:
         node = loader.get_single_node()
         pairs = list(node.value) if isinstance(node, yaml.MappingNode) else []
         lines = {str(key.value): key.start_mark.line + 1 for key, _ in pairs}
-        return node and loader.construct_document(node), lines  # type: ignore[no-untyped-call]
+        return node and loader.construct_document(node), lines
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         message = f"{source}, line {line}: {error.problem}"

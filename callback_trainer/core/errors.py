@@ -17,8 +17,12 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     choices = sorted(set(valid))
     if not choices:
         return "There is none to choose from."
-    (closest,) = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0)
-    if len(choices) == 1 or difflib.SequenceMatcher(None, name.lower(), closest).ratio() >= 0.7:
+
+    def likeness(choice: str) -> float:
+        return difflib.SequenceMatcher(None, name.lower(), choice.lower()).ratio()
+
+    closest = max(choices, key=likeness)
+    if len(choices) == 1 or likeness(closest) >= 0.7:
         return f"Did you mean {closest!r}?"
     return f"The closest is {closest!r}. Choose from: {', '.join(choices)}."
 

@@ -74,7 +74,7 @@ class DemoTrainer(Trainer):
     @training_only
     def post_loss_callback(self, loss: Tensor) -> Tensor:
         """Rewrites the loss: a penalty that keeps the logits from drifting."""
-        penalty = self.config.z_loss * self.logits.float().logsumexp(-1).square().mean()
+        penalty: Tensor = self.config.z_loss * self.logits.float().logsumexp(-1).square().mean()
         self.record("z_loss", penalty)
         return loss + penalty
 
@@ -86,9 +86,12 @@ class DemoTrainer(Trainer):
         bigram = bigram_loss(self.config.context)
         if self.rank == 0:
             print("Held-out loss, in nats per byte:")
-            print(
-                f"  transformer  {ours:.3f}\n  bigram       {bigram:.3f}\n  guessing     {math.log(BYTES):.3f}"
-            )
+            for name, loss in {
+                "transformer": ours,
+                "bigram": bigram,
+                "guessing": math.log(BYTES),
+            }.items():
+                print(f"  {name:<13}{loss:.3f}")
 
 
 @functools.cache

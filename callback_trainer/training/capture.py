@@ -37,6 +37,8 @@ def stateful_callbacks(trainer: Trainer) -> dict[str, Any]:
         if holder is None:  # a callable object, or a bound method of one
             holder = named = getattr(registration.entry[1], "__self__", registration.entry[1])
         name = type(named).__name__
+        if hasattr(holder, "state_for"):  # it serves several trainers, with a state for each
+            holder = holder.state_for(trainer)
         if (
             holder is trainer
             or isinstance(holder, type)

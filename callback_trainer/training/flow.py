@@ -52,6 +52,10 @@ class Flow:
     def _feed(self) -> Feed:
         return self._engine.feeds["train"]
 
+    @property
+    def epoch_is_over(self) -> bool:
+        return self._epoch_over
+
     def begin(self) -> None:
         self.first_step, self._samples_at_clock = self._state.global_step, self._state.samples_seen
         self._clock = time.perf_counter()
@@ -133,7 +137,7 @@ class Flow:
         if updated:
             self._engine.console.advance()
             self._served.clear()
-            self._wanted.update(self._due_by_count())
+            self._wanted.update(self.due_by_count())
         self._collect_requests()
         eventful = bool(self._wanted) or self.limit_reached()
         self._epoch_over = self._feed.at_end(look_ahead=eventful) or "end_epoch" in self._wanted
@@ -142,7 +146,7 @@ class Flow:
             self._serve(collected=True)
         return self._epoch_over or self._stopping()
 
-    def _due_by_count(self) -> list[str]:
+    def due_by_count(self) -> list[str]:
         config, step = self._config, self._state.global_step
         due = ["log"] if step == 1 and config.log_first_step else []
         for action, key in INTERVALS.items():
@@ -208,7 +212,7 @@ class Flow:
         last = "stop" in wanted or self.limit_reached(self._epoch_over and in_epoch)
         if last and self._has_trained:
             wanted.update(action for action in is_set.keys() - _SAVES if is_set[action])
-            wanted.update(["save"] * config.save_at_end)
+            wanted.update(["export"] * config.export_at_end + ["save"] * config.save_at_end)
         if "pause" in wanted and self._has_trained:
             wanted.add("save")
         # At the end of an epoch, saves wait for post-epoch, so that they hold what it changes.
@@ -263,8 +267,8 @@ class Flow:
     def _refuse_idle_epoch(self) -> None:
         if self._epoch_over and self._state.global_step == self._state.epoch_start_step:
             cause = (
-                "every update was skipped, overflowed in fp16 or had no weight. Check the callbacks "
-                "that raise Skip, the labels, and that step() calls self.backward(loss)"
+                "every update was skipped, overflowed in fp16 or had no weight. Check the "
+                "callbacks that raise Skip, the labels, and that step() calls self.backward(loss)"
                 if self._engine.ranks.any("an idle epoch", self._feed.samples_done > 0)
                 else "train_data gave no example. An iterator runs dry; pass a list or a dataset"
             )

@@ -22,7 +22,7 @@ _OF_THIS_PROCESS = ("params", "param_names", "fused", "foreach", "capturable")
 
 def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
     def of_group(group: dict[str, Any]) -> dict[str, Any]:
-        plain = bool | int | float | str | tuple
+        plain = (bool, int, float, str, tuple)
         kept = {
             k: v for k, v in group.items() if isinstance(v, plain) and k not in _OF_THIS_PROCESS
         }
@@ -94,7 +94,7 @@ def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 
 def _apply_changes(trainer: Trainer, before: list[dict[str, Any]]) -> None:
-    """Whatever this process was built with, and the saved run was not, replaces what was restored."""
+    """A hyperparameter that differs from the saved run's start replaces the restored one."""
     now = trainer._engine.built_with["optimizer"]
     schedulers = [trainer.scheduler, *getattr(trainer.scheduler, "_schedulers", ())]
     for index, (group, old, new) in enumerate(

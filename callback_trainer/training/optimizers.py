@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -34,7 +34,7 @@ def is_changed(config: TrainerConfig, key: str) -> bool:
     return bool(getattr(config, key) != type(config).model_fields[key].default)
 
 
-def make_optimizer(given: Any, model: nn.Module, config: TrainerConfig) -> Any:
+def make_optimizer(given: Any, model: nn.Module, config: TrainerConfig) -> Optimizer:
     # Frozen parameters are included, so that a callback can unfreeze them later.
     parameters = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
     if not any(parameter.requires_grad for parameter in parameters):
@@ -44,7 +44,7 @@ def make_optimizer(given: Any, model: nn.Module, config: TrainerConfig) -> Any:
         devices = _FUSED_ON.get(config.optimizer, ()) if config.fused_optimizer else ()
         if all(p.device.type in devices and p.is_floating_point() for p in parameters):
             settings["fused"] = True
-        return _CLASSES[config.optimizer](parameters, **settings)
+        return cast(Optimizer, _CLASSES[config.optimizer](parameters, **settings))
     if isinstance(given, type):
         accepted = inspect.signature(given).parameters
         given = given(parameters, **{k: v for k, v in settings.items() if k in accepted})
@@ -52,7 +52,7 @@ def make_optimizer(given: Any, model: nn.Module, config: TrainerConfig) -> Any:
         wants_model = next(iter(inspect.signature(given).parameters), None) == "model"
         given = given(model if wants_model else parameters)
     _refuse_contradiction(given, config)
-    return given
+    return cast(Optimizer, given)
 
 
 def _refuse_contradiction(optimizer: Any, config: TrainerConfig) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -30,6 +30,8 @@ from .losses import check_loss, model_loss
 from .optimizers import make_optimizer, make_scheduler
 from .run.recipe import dump_recipe
 from .state import Control, TrainerState
+
+T = TypeVar("T")
 
 
 class Trainer(CallbackMixin):
@@ -158,6 +160,10 @@ class Trainer(CallbackMixin):
         """Print a line above the progress bar and in train.log, from the main process."""
         self._engine.console.say(message, level)
 
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, by rank. All processes must call it at the same point."""
+        return self._engine.ranks.gather("gather", value)
+
     # Saving and loading
 
     @callback_wrapper
@@ -224,6 +230,16 @@ class Trainer(CallbackMixin):
     def global_step(self) -> int:
         """Updates applied."""
         return self.state.global_step
+
+    @property
+    def run_folder(self) -> Path:
+        """`config.output_dir`, which is never `None` once the trainer is built."""
+        return self._engine.run_folder
+
+    @property
+    def running(self) -> bool:
+        """Whether `train()` is under way, as opposed to a stage being called by hand."""
+        return self._engine.running is not None
 
     @property
     def current_update(self) -> int:

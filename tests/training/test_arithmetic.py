@@ -355,8 +355,9 @@ def test_a_model_that_arrives_in_eval_mode_trains_but_for_what_a_callback_freeze
 def test_no_value_is_read_back_between_logs(monkeypatch):
     reads = []
     for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
+        original = getattr(torch.Tensor, name)
 
-        def spy(tensor, *args, original=getattr(torch.Tensor, name), **kwargs):
+        def spy(tensor, *args, original=original, **kwargs):
             reads.extend([trainer.global_step] * tensor.is_floating_point())
             return original(tensor, *args, **kwargs)
 

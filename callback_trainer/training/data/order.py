@@ -35,7 +35,7 @@ class Batches:
         return len(self.bounds) - 1
 
     def fingerprint(self) -> int:
-        keys = (
+        keys: Any = (
             self.keys.numpy() if isinstance(self.keys, torch.Tensor) else repr(self.keys).encode()
         )
         return zlib.crc32(keys)
@@ -83,7 +83,7 @@ class Order:
     def draw(self, epoch: int) -> Any:
         self._epochs_drawn = epoch + 1
         for part in (self.sampler, getattr(self.sampler, "sampler", None)):
-            if hasattr(part, "set_epoch"):
+            if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         if type(self.sampler) is Shuffled:
             return self.sampler.indices()

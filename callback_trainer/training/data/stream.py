@@ -38,7 +38,7 @@ class StreamFeed(Feed):
         self._whole = self._opaque or loader.num_workers > 0 or loader.batch_size is None
         self._size = 1 if self._whole else loader.batch_size or 1
         source: Any = loader if self._opaque else loader.dataset
-        self._source = source.source if isinstance(source, PlainIterable) else source
+        self._source: Any = source.source if isinstance(source, PlainIterable) else source
         if not self._opaque and loader.num_workers and self._source is not source:
             raise ConfigError("Each worker would repeat a plain iterable. Set num_workers to 0.")
         stateful = hasattr(self._source, "state_dict") and hasattr(self._source, "load_state_dict")
@@ -149,8 +149,9 @@ class StreamFeed(Feed):
             lengths = self.ranks.exchange("stream length", self._offset)[0]
             if len(set(lengths)) > 1:
                 raise ConfigError(
-                    f"The {self.split} data was split as one stream, but its length differs between "
-                    "processes. If it gives each its own shard, set `iterable_sharding: dataset`."
+                    f"The {self.split} data was split as one stream, but its length differs "
+                    "between processes. If it gives each its own shard, set "
+                    "`iterable_sharding: dataset`."
                 )
         super().end_epoch()
 

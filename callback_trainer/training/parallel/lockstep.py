@@ -37,18 +37,17 @@ class Lockstep:
         self._make_room = make_room
         for unit in units:
             unit.set_custom_reduce_scatter(self._reducer)
-        model.register_forward_pre_hook(self._before_forward, with_kwargs=True, prepend=True)
-        model.register_forward_hook(self._after_forward)
+        before, after = map(torch.compiler.disable, (self._before_forward, self._after_forward))
+        model.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+        model.register_forward_hook(after)
         ranks.mediator = self._meet
 
-    @torch.compiler.disable
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._standing_in:
             self._inputs = args, kwargs
             self._meet(FORWARD, ())
             self._inputs = None
 
-    @torch.compiler.disable
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
         def keep(item: Any) -> Any:
             if isinstance(item, Tensor) and item.requires_grad:
@@ -78,7 +77,7 @@ class Lockstep:
             forward = [rank for rank, row in enumerate(rows) if row[0] == place_tag(FORWARD)]
             backward = [row[1] for row in rows if row[0] == place_tag(BACKWARD)]
             if forward:
-                borrowed = self._share_inputs(forward[0]) if len(forward) < len(rows) else None
+                borrowed = self._share_inputs(forward[0]) if len(forward) < len(rows) else ()
                 if place == FORWARD:
                     return rows
                 self._stand_in_forward(*borrowed)
@@ -126,7 +125,7 @@ class Lockstep:
 
     def _link(self) -> Tensor | None:
         with torch.enable_grad():
-            return _Zero.apply(*self._outputs) if self._outputs else None
+            return _Zero.apply(*self._outputs) if self._outputs else None  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:

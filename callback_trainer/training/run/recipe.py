@@ -60,10 +60,8 @@ def _name_of(cls: Any) -> str:
 
 def _built_in_spec(callback: Any) -> dict[str, Any] | None:
     name = type(callback).__name__
-    if (
-        BUILT_IN_CALLBACKS.get(name) != import_path_of(type(callback))
-        or name not in BUILT_IN_CALLBACKS
-    ):
+    built_in = BUILT_IN_CALLBACKS.get(name, "") == import_path_of(type(callback))
+    if not (built_in and dataclasses.is_dataclass(callback)):
         return None
     fields = (field.name for field in dataclasses.fields(callback) if field.init)
     return {

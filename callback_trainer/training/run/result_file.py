@@ -72,7 +72,11 @@ class ResultFile:
         with self._lock:
             self._fields = self._fields | fields
             best = state.best_checkpoint and self._describe(state.best_checkpoint)
-            result = {"status": None, "global_step": state.global_step, "epoch": state.epoch}
+            result: dict[str, Any] = {
+                "status": None,
+                "global_step": state.global_step,
+                "epoch": state.epoch,
+            }
             result |= {"error": None, "metrics": self.metrics, "best_metric": state.best_metric}
             result |= {"best_checkpoint": best, **self._fields, "logs": [LOG, METRICS]}
             result |= {"host": socket.gethostname(), "pid": os.getpid(), "heartbeat": time.time()}
@@ -99,9 +103,13 @@ class ResultFile:
             manifest = None
             with contextlib.suppress(CheckpointError):
                 manifest = own_manifest(path)
-            self._described[path] = manifest and {
-                "path": relative_to_run(path, self._run),
-                "step": manifest.step,
-                "metrics": manifest.metrics,
-            }
+            self._described[path] = (
+                None
+                if manifest is None
+                else {
+                    "path": relative_to_run(path, self._run),
+                    "step": manifest.step,
+                    "metrics": manifest.metrics,
+                }
+            )
         return self._described[path]

@@ -162,7 +162,7 @@ class Session:
         try:
             try:
                 yield
-                late = max(*self._ranks.exchange("the end of the run", self._signals.received))
+                late = max(self._ranks.exchange("the end of the run", self._signals.received)[0])
             finally:
                 self._progress.close()
         except (Interrupted, KeyboardInterrupt) as interruption:
@@ -187,7 +187,8 @@ class Session:
         step, finished = self._trainer.global_step, self.flow.limit_reached()
         if finished and step == self.flow.first_step:
             self._trainer.report(
-                f"This run has already finished, at step {step}. To go on, raise epochs or max_steps."
+                f"This run has already finished, at step {step}. "
+                "To go on, raise epochs or max_steps."
             )
         else:
             self._engine.console.say(

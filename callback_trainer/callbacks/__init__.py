@@ -1,0 +1,11 @@
+"""Built-in callbacks. They use only what any user's callback can."""
+
+from .early_stopping import EarlyStopping
+from .ema import EMA
+from .generate_samples import GenerateSamples
+from .lora import LoRA
+from .mixup import Mixup
+from .nan_guard import NaNGuard
+from .time_limit import TimeLimit
+
+__all__ = ["EMA", "EarlyStopping", "GenerateSamples", "LoRA", "Mixup", "NaNGuard", "TimeLimit"]

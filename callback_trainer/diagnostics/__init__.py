@@ -1,0 +1,1 @@
+"""Seeing inside a run: tensors, callbacks and curves. Knows no trainer class."""

@@ -1,0 +1,192 @@
+"""`trace_callbacks`: what each stage and callback cost, and what each callback changed."""
+
+import collections
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..core.binding import Binding
+from ..core.handles import change_plan
+from ..core.markers import Skip
+from ..core.mixin import CallbackMixin
+from ..core.stage import Stage
+from ..core.table import format_table
+
+Call = Callable[..., Any]
+
+
+@dataclass
+class Tally:
+    event: str
+    callback: str
+    """Empty for a stage."""
+    calls: int = 0
+    seconds: float = 0.0
+    own_seconds: float = 0.0
+    """Without the stages and callbacks that ran inside it."""
+    changes: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    @property
+    def name(self) -> str:
+        return f"{self.event} {self.callback}".strip()
+
+
+class Trace:
+    """The tallies cover every call; the timeline keeps the latest `max_events`."""
+
+    def __init__(self, max_events: int) -> None:
+        self._tallies: dict[Any, Tally] = {}
+        self._events: collections.deque[tuple[Tally, float, float, int]] = collections.deque(
+            maxlen=max_events
+        )
+        self._open = threading.local()
+
+    @property
+    def tallies(self) -> list[Tally]:
+        """The one that took longest itself comes first."""
+        return sorted((t for t in self._tallies.values() if t.calls), key=lambda t: -t.own_seconds)
+
+    def table(self) -> str:
+        rows = [
+            (
+                *(
+                    t.event,
+                    t.callback,
+                    str(t.calls),
+                    f"{t.own_seconds * 1e3:.1f}",
+                    f"{t.seconds * 1e3:.1f}",
+                ),
+                ", ".join(f"{change} ({count}x)" for change, count in t.changes.items()),
+            )
+            for t in self.tallies
+        ]
+        return format_table(("event", "callback", "calls", "own ms", "total ms", "changes"), rows)
+
+    __str__ = table
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline in the Chrome trace format, which Perfetto opens."""
+        events = [
+            {"name": tally.name, "cat": "callback" if tally.callback else "stage", "ph": "X"}
+            | {"ts": start * 1e6, "dur": seconds * 1e6, "pid": os.getpid(), "tid": thread}
+            for tally, start, seconds, thread in list(self._events)
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+    @contextlib.contextmanager
+    def _timed(self, tally: Tally) -> Iterator[None]:
+        inside = vars(self._open).setdefault("seconds_inside", [0.0])
+        inside.append(0.0)
+        torch = sys.modules.get("torch")  # never imported for this
+        start = time.perf_counter()
+        try:
+            with torch.profiler.record_function(tally.name) if torch else contextlib.nullcontext():
+                yield
+        except Skip:
+            tally.changes["skipped the call"] += bool(tally.callback)
+            raise
+        finally:
+            seconds = time.perf_counter() - start
+            tally.seconds += seconds
+            tally.own_seconds += seconds - inside.pop()
+            inside[-1] += seconds
+            self._events.append((tally, start, seconds, threading.get_native_id()))
+
+    def wrap_stage(self, stage: Stage, call: Call) -> Call:
+        tally = self._tallies.setdefault(stage.name, Tally(stage.name, ""))
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            tally.calls += 1
+            with self._timed(tally):
+                return call(*args, **kwargs)
+
+        return traced
+
+    def wrap_callback(self, binding: Binding, function: Call) -> Call:
+        callback = binding.callback
+        # By source, so that callbacks which are made anew again and again share a row.
+        key = callback.event, callback.name, getattr(callback.source, "__code__", None)
+        tally = self._tallies.setdefault(key, Tally(callback.event, callback.name))
+        names = ["result"] * bool(binding.result) + list(binding.named)
+        targets = names[: bool(binding.result)] if callback.kind == "post" else names
+
+        @contextlib.contextmanager
+        def watched(values: dict[str, Any]) -> Iterator[None]:
+            before = {name: _outline(value) for name, value in values.items()}
+            with self._timed(tally):
+                yield
+            tally.changes.update(
+                f"changed {n} in place" for n, v in values.items() if _outline(v) != before[n]
+            )
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            tally.calls += 1
+            values = dict(zip(names, args[1:], strict=False)) | kwargs
+            if callback.kind == "around":
+                return _in_two_halves(function(*args, **kwargs), lambda: watched(values))
+            with watched(values):
+                returned = function(*args, **kwargs)
+            new = returned if len(targets) > 1 and isinstance(returned, tuple) else [returned]
+            for name, value in zip(targets, new, strict=False):
+                if value is not None and value is not values.get(name):
+                    tally.changes[f"replaced {name}"] += 1
+            return returned
+
+        return traced
+
+
+def _in_two_halves(inner: Any, watched: Callable[[], Any]) -> Generator[Any, Any, None]:
+    """An around-callback's own time is that before and after its `yield`."""
+    resume, value = inner.send, None
+    with contextlib.closing(inner):
+        while True:
+            with watched():
+                try:
+                    resume(value)
+                except StopIteration:
+                    return
+            try:
+                resume, value = inner.send, (yield)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                resume, value = inner.throw, error
+
+
+def _outline(value: Any, depth: int = 4) -> Any:
+    """Something that changes when `value` is changed in place, without reading any tensor."""
+    if hasattr(value, "is_inference"):
+        return id(value), 0 if value.is_inference() else value._version
+    if isinstance(value, bytearray) or hasattr(value, "__array_interface__"):
+        return zlib.crc32(bytes(value) if isinstance(value, bytearray) else value.tobytes())
+    if isinstance(value, str | bytes | int) or not depth:
+        return value if isinstance(value, str | bytes | int) else id(value)
+    if isinstance(value, Mapping):
+        return [(key, _outline(item, depth - 1)) for key, item in value.items()]
+    if isinstance(value, list | tuple | set | collections.deque):
+        return [_outline(item, depth - 1) for item in value]
+    return id(value), _outline(vars(value), depth - 1) if hasattr(value, "__dict__") else repr(
+        value
+    )
+
+
+@contextlib.contextmanager
+def trace_callbacks(owner: CallbackMixin, max_events: int = 100_000) -> Iterator[Trace]:
+    """Trace the calls that begin inside the block. Outside it, nothing of this remains."""
+    trace = Trace(max_events)
+    change_plan(owner, lambda plan: replace(plan, probes=(*plan.probes, trace)))
+    try:
+        yield trace
+    finally:
+        change_plan(
+            owner,
+            lambda plan: replace(plan, probes=tuple(p for p in plan.probes if p is not trace)),
+        )

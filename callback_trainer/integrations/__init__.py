@@ -1,0 +1,1 @@
+"""Other libraries' callbacks and trackers."""

@@ -1,0 +1,40 @@
+"""Reading a text file in bounded pieces, in whichever Unicode encoding it was saved."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...config.text import detect_encoding
+from .rows import MAX_ROW_CHARACTERS, DataError, too_long
+
+_NOT_TEXT = re.compile("[\udc80-\udcff\x00]")
+
+
+def read_pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
+    """Lines with their numbers, ending in `\\n` whatever the file has; longer ones in pieces."""
+    with path.open("rb") as raw:
+        encoding = detect_encoding(raw.read(200))
+    number, at_start = 1, True
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        while True:
+            try:
+                piece = file.readline(size)
+            except UnicodeDecodeError:
+                piece = "\x00"
+            if not piece:
+                return
+            if _NOT_TEXT.search(piece):
+                raise DataError(
+                    f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
+                )
+            # Files that were joined have a byte-order mark where each began.
+            yield number, piece.removeprefix("\ufeff") if at_start else piece
+            at_start = piece.endswith("\n")
+            number += at_start
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    for number, line in read_pieces(path, MAX_ROW_CHARACTERS + 2):
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            raise too_long(f"{path}, line {number}")
+        yield line

@@ -1,0 +1,45 @@
+"""Tokens per second and perplexity."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.markers import priority
+from ...training.trainer import Trainer
+
+
+class TokenMetrics:
+    """Adds tokens per second and perplexity to the log."""
+
+    def __init__(self) -> None:
+        self._tokens = self._examples = 0
+
+    @priority(-100)  # while the mask is still the one that the host has a copy of
+    def pre_step_callback(self, trainer: Trainer, batch: Any) -> None:
+        if isinstance(batch, Mapping) and "attention_mask" in batch:
+            self._tokens += int(trainer.on_host(batch["attention_mask"]).sum())
+            self._examples += len(batch["attention_mask"])
+
+    @priority(-100)  # before a callback can skip it on some ranks
+    def pre_log_callback(self, trainer: Trainer, metrics: dict[str, Any]) -> dict[str, Any] | None:
+        if "samples_per_second" not in metrics or "loss" not in metrics:
+            return None
+        tokens, examples = map(
+            sum, zip(*trainer.gather((self._tokens, self._examples)), strict=True)
+        )
+        self._tokens = self._examples = 0
+        rate = metrics["samples_per_second"] * tokens / max(1, examples)
+        return metrics | _perplexity(trainer, metrics, "") | {"tokens_per_second": rate}
+
+    @priority(-100)
+    def post_evaluate_callback(
+        self, trainer: Trainer, metrics: dict[str, float]
+    ) -> dict[str, float]:
+        return metrics | _perplexity(trainer, metrics, "eval_")
+
+
+def _perplexity(trainer: Trainer, metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
+    if f"{prefix}loss" not in metrics or not getattr(trainer, "loss_is_per_token", False):
+        return {}
+    loss = metrics[f"{prefix}loss"]
+    return {f"{prefix}perplexity": math.inf if loss > 700 else math.exp(loss)}
