@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -50,10 +51,11 @@ class Ranks:
 
     def meet(self, place: str, values: Sequence[float]) -> Rows:
         """One row per rank: the tag of its place, then its values."""
-        table = torch.zeros(self.size, _WIDTH, dtype=torch.float64, device="cpu")
-        table.numpy()[self.rank, : len(values) + 1] = (place_tag(place), *values)
-        dist.all_reduce(table, group=self.group)
-        rows: Rows = table.numpy().tolist()
+        sent, received = np.zeros((2, self.size, _WIDTH))
+        sent[:, : len(values) + 1] = (place_tag(place), *values)
+        # One round of messages, where all_reduce and all_gather take several.
+        dist.all_to_all_single(torch.from_numpy(received), torch.from_numpy(sent), group=self.group)
+        rows: Rows = received.tolist()
         return rows
 
     def exchange(self, place: str, *values: float) -> Rows:

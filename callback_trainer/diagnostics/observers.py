@@ -75,7 +75,8 @@ class _Input:
         )
         base = _reshaped_base(tensor)
         self._edges = [_edge(tensor), *([] if base is None else [_edge(base)])]
-        self.senders = self._arrived = 0
+        self.senders: list[Any] = []
+        self._arrived: set[int] = set()
         self._sum: Tensor | None = None
 
     def take_edges(self) -> list[tuple[Any, int]]:
@@ -83,15 +84,17 @@ class _Input:
         del self._tensor, self._edges
         return edges
 
-    def receive(self, gradient: Tensor | None) -> Tensor | None:
+    def receive(self, sender: int, gradient: Tensor | None) -> Tensor | None:
         """The whole gradient, once the last part has come."""
         if gradient is not None:
             gradient = gradient.detach().reshape(self.shape)
             self._sum = gradient if self._sum is None else self._sum + gradient
-        self._arrived += 1
-        if self._arrived < self.senders:
+        self._arrived.add(sender)
+        awaited = (node for n, node in enumerate(self.senders) if n not in self._arrived)
+        # A node that leads only to an output which nobody used does not run.
+        if any(map(torch._C._will_engine_execute_node, awaited)):
             return None
-        whole, self._sum, self._arrived = self._sum, None, 0
+        whole, self._sum, self._arrived = self._sum, None, set()
         return whole
 
 
@@ -229,15 +232,19 @@ class Observer(TorchDispatchMode):
                 pending.append(edge[0])
                 if edge in targets:
                     item = targets[edge]
-                    item.senders += 1
+                    item.senders.append(node)
                     place = Place(name, name, call, "backward", f"grad_{item.slot}")
                     self._hooks.append(
-                        node.register_hook(functools.partial(self._sent, place, item, index))
+                        node.register_hook(
+                            functools.partial(self._sent, place, item, len(item.senders) - 1, index)
+                        )
                     )
 
-    def _sent(self, place: Place, item: _Input, index: int, gradients: Any, _: Any) -> None:
+    def _sent(
+        self, place: Place, item: _Input, sender: int, index: int, gradients: Any, _: Any
+    ) -> None:
         with self._unseen():
-            whole = item.receive(gradients[index])
+            whole = item.receive(sender, gradients[index])
         self._see(place, whole)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -8,19 +8,21 @@ from torch import Tensor, nn
 
 from .errors import TrainingError
 
+_MAPPINGS = (dict, Mapping)  # the first is the quicker test
+
 
 def model_loss(model: nn.Module, batch: Any) -> Tensor:
     remedy = "Subclass Trainer and define loss(self, batch)"
-    if not isinstance(batch, Mapping):
+    if not isinstance(batch, _MAPPINGS):
         raise TrainingError(
             f"The default loss calls model(**batch), but the batch is a {type(batch).__name__}. "
             f"{remedy}, or make each example a dict."
         )
     output = model(**batch)
-    if isinstance(output, Tensor) and not output.dim():
-        return output
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    loss = output.get("loss") if isinstance(output, _MAPPINGS) else getattr(output, "loss", None)
     if loss is None:
+        if isinstance(output, Tensor) and not output.dim():
+            return output
         raise TrainingError(
             f"The model's output has no `loss`. {remedy}, or give the batch labels."
         )

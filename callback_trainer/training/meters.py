@@ -16,6 +16,8 @@ _UNWEIGHTED = "unweighted:"
 
 
 def as_scalar(name: str, value: Any) -> Tensor | float:
+    if type(value) is Tensor and not value.ndim:  # every loss comes this way
+        return value.detach()
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.detach()
         value = value.full_tensor() if hasattr(value, "full_tensor") else value

@@ -104,7 +104,7 @@ def _without_autocast(engine: Engine, call: Call, /, *args: Any, **kwargs: Any) 
 def whole_backward(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     engine = trainer._engine
     window = engine.window
-    check_loss(args[0] if args else kwargs["loss"])
+    check_loss(first_argument(args, kwargs, "loss"))
     if not window.depth:  # by hand, outside any step
         window.steps += 1
         window.batch_weight, window.batch_counted = 1.0, False
@@ -126,7 +126,6 @@ def backward_body(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) ->
     window = engine.window
     window.backward_reached = True
     loss = args[0] if args else kwargs.pop("loss")
-    check_loss(loss)
     zero = engine.strategy.join_backward(window.batch_weight)
     if not window.batch_weight:
         raise Withdraw  # its loss may be NaN, and zero times NaN is NaN

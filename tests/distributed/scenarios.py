@@ -9,6 +9,7 @@ import math
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -267,19 +268,16 @@ def a_stand_in_leaves_no_trace(strategy):
 
 @scenario
 def gradient_syncs(strategy):
-    sizes, reduce = [], dist.all_reduce
-    dist.all_reduce = lambda tensor, **kwargs: (
-        sizes.append(tensor.dtype) or reduce(tensor, **kwargs)
-    )
-    try:
-        counts = []
+    counts = []
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as syncs,
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as meetings,
+    ):
         note = (
             "post-optimizer-step",
-            lambda t: counts.append([sizes.count(torch.float32), sizes.count(torch.float64)]),
+            lambda t: counts.append([syncs.call_count, meetings.call_count]),
         )
         job(strategy, note, count=24, epochs=1, log_every=None).train()
-    finally:
-        dist.all_reduce = reduce
     return [after - before for before, after in zip(counts[1], counts[2], strict=True)]
 
 

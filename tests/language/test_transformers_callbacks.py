@@ -67,13 +67,11 @@ def test_losses_and_events_match_transformers_trainer(tiny, every):
         "theirs",
         per_device_train_batch_size=4,
         **dict.fromkeys(["logging_strategy", "eval_strategy", "save_strategy"], strategy),
-        **{
-            "logging_steps": 1,
-            "eval_steps": 2,
-            "save_steps": 2,
-            "use_cpu": True,
-            "disable_tqdm": True,
-        },
+        logging_steps=1,
+        eval_steps=2,
+        save_steps=2,
+        use_cpu=True,
+        disable_tqdm=True,
         **shared,
     )
     callback, their_events = recording()

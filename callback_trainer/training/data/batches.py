@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 IGNORED_LABEL = -100
+_SEQUENCES, _MAPPINGS, _ARRAYS = (list, tuple), (dict, Mapping), (Tensor, np.ndarray)
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -36,11 +38,11 @@ class Mover:
     """Moves batches to the device, and remembers the host's copy of the latest."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._stays = device, device.type == "cpu"
         self._originals: dict[int, tuple[Tensor, int, Tensor]] = {}
 
     def move(self, batch: Any) -> Any:
-        if self._device.type == "cpu":
+        if self._stays:
             return batch
         self._originals = {}
         return map_tensors(self._move, batch)
@@ -59,27 +61,45 @@ class Mover:
         return original if version == tensor._version else tensor.cpu()
 
 
+def quick_collate(samples: Any) -> Any:
+    """`default_collate`, with a short way for the usual flat dict or tuple of tensors."""
+    first = samples[0] if type(samples) is list else None
+    if type(first) is dict and all(type(value) is Tensor for value in first.values()):
+        return {key: torch.stack([sample[key] for sample in samples]) for key in first}
+    if type(first) is tuple and all(type(value) is Tensor for value in first):
+        return [torch.stack(column) for column in zip(*samples, strict=True)]
+    return default_collate(samples)
+
+
 def leading_sizes(batch: Any) -> list[int]:
     """The first dimension of each array in the batch."""
-    if isinstance(batch, Tensor | np.ndarray):
-        return list(batch.shape[:1])
-    if isinstance(batch, dict | Mapping):
-        batch = batch.values()
+    if isinstance(batch, _SEQUENCES):
+        items: Iterable[Any] = batch
+    elif isinstance(batch, _MAPPINGS):
+        items = batch.values()
+    elif isinstance(batch, _ARRAYS):
+        items = [batch]
     elif dataclasses.is_dataclass(batch):
-        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    elif not isinstance(batch, tuple | list):
+        items = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    else:
         return []
-    return [size for item in batch for size in leading_sizes(item)]
+    sizes: list[int] = []
+    for item in items:
+        if not isinstance(item, _ARRAYS):
+            sizes += leading_sizes(item)
+        elif shape := item.shape:
+            sizes.append(shape[0])
+    return sizes
 
 
 def count_examples(batch: Any, fetched: int | None) -> int:
     """The examples in a batch, which callbacks may have changed since `fetched` were loaded."""
     sizes = leading_sizes(batch)
-    if sizes and (fetched is None or min(sizes) == max(sizes)):
+    if sizes and (fetched is None or sizes.count(sizes[0]) == len(sizes)):
         return sizes[0]
     if fetched is not None:
         return fetched
-    return len(batch) if isinstance(batch, tuple | list) else 1
+    return len(batch) if isinstance(batch, _SEQUENCES) else 1
 
 
 def first_counted_label(model: nn.Module) -> int | None:

@@ -10,6 +10,7 @@ from ...config.errors import ConfigError
 from ...config.schema import TrainerConfig
 from ...ranks import Ranks
 from ..randomness import derive_seed, random_state, same_random_state, seeded
+from .batches import quick_collate
 from .feed import END, Feed
 from .order import Batches, Order
 from .workers import SeededKeys, worker_loader
@@ -111,9 +112,9 @@ class IndexedFeed(Feed):
         if self.loader.batch_sampler is None:
             return self.loader.collate_fn(dataset[keys])
         fetch_many = getattr(dataset, "__getitems__", None)
-        return self.loader.collate_fn(
-            fetch_many(keys) if fetch_many else [dataset[k] for k in keys]
-        )
+        samples = fetch_many(keys) if fetch_many else [dataset[key] for key in keys]
+        collate = self.loader.collate_fn
+        return quick_collate(samples) if collate is default_collate else collate(samples)
 
     def _select(self, rows: torch.Tensor) -> list[torch.Tensor]:
         assert self._tensors is not None

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -35,9 +36,7 @@ class Batches:
         return len(self.bounds) - 1
 
     def fingerprint(self) -> int:
-        keys: Any = (
-            self.keys.numpy() if isinstance(self.keys, torch.Tensor) else repr(self.keys).encode()
-        )
+        keys: Any = self.keys if isinstance(self.keys, np.ndarray) else repr(self.keys).encode()
         return zlib.crc32(keys)
 
 
@@ -86,9 +85,9 @@ class Order:
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         if type(self.sampler) is Shuffled:
-            return self.sampler.indices()
+            return self.sampler.indices().numpy()
         if type(self.sampler) is data.SequentialSampler:
-            return torch.arange(len(self.sampler), device="cpu")
+            return np.arange(len(self.sampler))
         if self._loader.generator is not None:  # as iter(loader) does, before the sampler draws
             torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
         with seeded(derive_seed(self._seed, epoch)):

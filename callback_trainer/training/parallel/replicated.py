@@ -24,6 +24,7 @@ class Replicated:
 
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
         self.ranks, self.device = ranks, device
+        self._flat: dict[int, Tensor] = {}
         self._buffer_owners: list[tuple[nn.Module, str]] = []
 
     def place(self, model: nn.Module, optimizer: Any, make_room: Callable[[float], None]) -> None:
@@ -78,20 +79,31 @@ class Replicated:
         if not same_layout:
             layout = list(map(max, *self.ranks.gather("gradient layout", layout)))
         sent = []
-        for bucket in _buckets([p for p, kind in zip(parameters, layout, strict=True) if kind]):
-            grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
-            flat = torch.cat([grad.reshape(-1) for grad in grads]).mul_(factor)
-            for parameter in bucket:
-                parameter.grad = None
-            sent.append((bucket, flat, dist.all_reduce(flat, async_op=True)))
-        for bucket, flat, work in sent:
+        wanted = [p for p, kind in zip(parameters, layout, strict=True) if kind]
+        for number, bucket in enumerate(_buckets(wanted)):
+            flat = self._flat_buffer(number, bucket)
+            parts = _split(flat, bucket)
+            for parameter, part in zip(bucket, parts, strict=True):
+                if parameter.grad is None:
+                    part.zero_()
+                else:
+                    torch.mul(parameter.grad.detach().to_dense(), factor, out=part)
+            sent.append((bucket, parts, dist.all_reduce(flat, async_op=True)))
+        for bucket, parts, work in sent:
             work.wait()
-            for p, grad in zip(bucket, _split(flat, bucket), strict=True):
-                p.grad = grad if p.is_contiguous() else torch.empty_like(p).copy_(grad)
+            for p, part in zip(bucket, parts, strict=True):
+                p.grad = part if p.is_contiguous() else torch.empty_like(p).copy_(part)
         for parameter, kind in zip(parameters, layout, strict=True):
             if kind == 2 and parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
         self.share_buffers()
+
+    def _flat_buffer(self, number: int, bucket: Sequence[Tensor]) -> Tensor:
+        """Kept between updates, since fresh memory costs more than the copy into it."""
+        size, flat = sum(p.numel() for p in bucket), self._flat.get(number)
+        if flat is None or (len(flat), flat.dtype) != (size, bucket[0].dtype):
+            flat = self._flat[number] = bucket[0].detach().new_empty(size)
+        return flat
 
     def share_buffers(self) -> None:
         """Running statistics follow the main process, so that all ranks evaluate one model."""
