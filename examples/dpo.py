@@ -1,4 +1,4 @@
-"""Direct preference optimisation (Rafailov and others, 2023), as a subclass. See dpo.yaml."""
+"""Direct preference optimisation as a subclass. See dpo.yaml."""
 
 import torch
 import torch.nn.functional as F

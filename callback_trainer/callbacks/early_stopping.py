@@ -44,7 +44,7 @@ class EarlyStopping(PerTrainer[Patience]):
 
     @priority(100)  # after callbacks that add metrics
     def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        if not trainer.running:
+        if not trainer.is_running:
             return
         state, (name, sign) = self.state_for(trainer), self._criterion(trainer)
         score = metric_named(name, metrics)

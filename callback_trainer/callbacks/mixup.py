@@ -1,4 +1,4 @@
-"""Mixup (Zhang and others, 2017): training on blends of two examples."""
+"""Mixup: training on blends of two examples."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any

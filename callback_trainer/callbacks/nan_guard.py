@@ -107,7 +107,11 @@ class NaNGuard(PerTrainer[Watch]):
             kept.append(str(file))
         if batches:
             where = f" For replay: {', '.join(kept)}" * bool(kept)
-            trainer.report(f"NaNGuard skipped step {step}: {what} is not finite.{where}", "WARNING")
+            trainer.report(
+                f"NaNGuard skipped step {step}: {what} is not finite.{where}",
+                "WARNING",
+                any_rank=True,
+            )
         if watch.in_a_row >= self.max_in_a_row:
             raise TrainingError(
                 f"NaNGuard gives up at step {step}: {what} was not finite in {watch.in_a_row} "

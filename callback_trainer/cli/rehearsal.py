@@ -101,7 +101,9 @@ def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
     # Whatever the run asks for, nothing is saved outside the scratch folder.
     for stage in ("save", "snapshot", "export"):
         trainer.add_callback(f"pre-{stage}", _confined(folder, stage), priority=math.inf)
-    trainer.report = lambda message, level="INFO": level == "INFO" or print(f"Warning: {message}")
+    trainer.report = lambda message, level="INFO", **_: (
+        level == "INFO" or print(f"Warning: {message}")
+    )
     try:
         trainer.train()
     except Exception as error:

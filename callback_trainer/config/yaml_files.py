@@ -132,6 +132,10 @@ def read_yaml(path: Path) -> tuple[Any, dict[str, int]]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    # Recipes that were copied from a web page have no-break spaces for indentation and after keys.
+    text = re.sub(
+        r"(?m)^[ \xa0]*(-[ \xa0]+)?([\w.-]+:[ \xa0]+)?", lambda m: m[0].replace("\xa0", " "), text
+    )
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON is YAML, but for indentation with tabs
     return parse_yaml(text, str(path))

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..config.errors import ConfigError
 from ..core.errors import UserError, suggest
 from ..core.markers import priority
-from .observers import ROOT, Observer, Place
+from .observers import Observer, Place
 from .options import CheckerOptions
 from .records import Record, RecordWriter
 
@@ -137,17 +137,23 @@ class PrecisionChecker:
         if place.slot.startswith("input"):
             callers = [name for name, _, _ in self._observer.running[:-1]]
             cause = (
-                f"{callers[-1]} made it between its submodules" if callers else "It is in the batch"
+                f"Module {callers[-1]} made it between its submodules"
+                if callers
+                else "It is in the batch"
             )
         elif place.slot.startswith("grad_output"):
             cause = f"The backward pass of the code that follows {place.module} made it"
         else:
-            cause = f"{place.module or 'Code outside the model'} made it"
+            cause = (
+                f"Module {place.module} made it"
+                if place.module
+                else "Code outside the model made it"
+            )
         return (
             f"The first value that is not finite is in {place.slot} of {place.name} "
             f"({record['nan']} NaN, {record['inf']} Inf), in update {record['update']}, "
             f"micro-batch {record['micro_batch']}, on rank {record['rank']}. "
-            f"{cause.replace(ROOT, 'The model')}."
+            f"{cause}."
         )
 
 

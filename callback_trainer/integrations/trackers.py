@@ -80,7 +80,7 @@ class Track(PerTrainer[Connections]):
     def _connect(self, trainer: Trainer) -> list[Any]:
         """On first use, since only then is it known which step the run goes on from."""
         state = self.state_for(trainer)
-        if state.trackers is None and trainer.running and trainer.rank == 0:
+        if state.trackers is None and trainer.is_running and trainer.rank == 0:
             state.trackers = [self._start(name, trainer) for name in self.trackers]
         return state.trackers or []
 

@@ -29,7 +29,7 @@ def _for_all(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def lead(self: "TransformersAdapter", trainer: Trainer, *args: Any) -> None:
         adapters = _adapters(trainer)
-        if adapters[:1] == [self] and (trainer.running or "init" in method.__name__):
+        if adapters[:1] == [self] and (trainer.is_running or "init" in method.__name__):
             _bridge(trainer).callbacks = [adapter.callback for adapter in adapters]
             method(self, trainer, *args)
 

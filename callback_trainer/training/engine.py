@@ -76,7 +76,9 @@ class Engine:
     @property
     def session(self) -> Session:
         if self.running is None:
-            raise TrainingError("epoch() and batches() are parts of a run. Call train() instead.")
+            raise TrainingError(
+                "epoch() and iter_batches() are parts of a run. Call train() instead."
+            )
         return self.running
 
     @property

@@ -93,7 +93,9 @@ class Flow:
             if batches is not None:
                 batches.close()
         if batches is None:
-            raise TrainingError("epoch() must take its batches from `for batch in self.batches()`.")
+            raise TrainingError(
+                "epoch() must take its batches from `for batch in self.iter_batches()`."
+            )
         if not self._epoch_over and not self._stopping():  # an override broke out of its loop
             self._trainer.optimizer_step()
             self._epoch_over = self._has_trained = True

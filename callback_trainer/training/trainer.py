@@ -96,7 +96,7 @@ class Trainer(CallbackMixin):
     @callback_wrapper
     def epoch(self) -> None:
         """One pass over the data."""
-        for batch in self.batches():
+        for batch in self.iter_batches():
             self.step(batch)
 
     @callback_wrapper
@@ -130,7 +130,7 @@ class Trainer(CallbackMixin):
         """What the batch's mean loss is a mean over: examples, or a language model's labels."""
         return self._engine.default_weight(batch)
 
-    def batches(self) -> Iterator[Any]:
+    def iter_batches(self) -> Iterator[Any]:
         """The rest of the epoch. Between updates it logs, evaluates and saves what is due."""
         return self._engine.session.flow.batches()
 
@@ -156,9 +156,10 @@ class Trainer(CallbackMixin):
         """Add a number to the next log record or evaluation, which shows its weighted mean."""
         self._engine.record(name, value)
 
-    def report(self, message: str, level: str = "INFO") -> None:
-        """Print a line above the progress bar and in train.log, from the main process."""
-        self._engine.console.say(message, level)
+    def report(self, message: str, level: str = "INFO", *, any_rank: bool = False) -> None:
+        """Print a line above the progress bar and in train.log; by default, from rank 0 alone."""
+        if any_rank or self.rank == 0:
+            self._engine.console.say(message, level)
 
     def gather(self, value: T) -> list[T]:
         """Every process's `value`, by rank. All processes must call it at the same point."""
@@ -237,7 +238,7 @@ class Trainer(CallbackMixin):
         return self._engine.run_folder
 
     @property
-    def running(self) -> bool:
+    def is_running(self) -> bool:
         """Whether `train()` is under way, as opposed to a stage being called by hand."""
         return self._engine.running is not None
 

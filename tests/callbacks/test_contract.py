@@ -1,4 +1,4 @@
-"""Every built-in callback: by name in a recipe, fresh for each trainer, resumed, on two processes."""
+"""Every built-in callback: named in a recipe, fresh for each trainer, resumed, on 2 ranks."""
 
 import json
 

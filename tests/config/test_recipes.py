@@ -65,6 +65,7 @@ def recipe():
         RECIPE.replace("\n", "\r\n").encode("utf-8-sig"),
         RECIPE.replace("\n", "\r").encode(),
         RECIPE.encode("utf-16"),
+        RECIPE.replace("  - ", "\xa0\xa0-\xa0").replace("rate: ", "rate:\xa0"),
         RECIPE.encode("utf-16-le"),
         "---\n" + RECIPE.replace("\n", "  \n\n").rstrip(),
     ],

@@ -80,8 +80,8 @@ def test_truncated_and_empty_examples_are_counted_aloud(tiny, capsys):
     trainer = causal_lm(tiny, [{"prompt": p, "completion": c} for p, c in rows], max_length=6)
     assert len(trainer.train_dataloader.dataset) == 2
     assert (
-        "5 rows, of which 1 cut to max_length (6), and 1 dropped because the prompt alone fills max_length, and 2 dropped"
-        in capsys.readouterr().err
+        "5 rows, of which 1 cut to max_length (6), and 1 dropped because the prompt alone "
+        "fills max_length, and 2 dropped" in capsys.readouterr().err
     )
 
 

@@ -65,7 +65,7 @@ def test_parquet_plain_text_and_a_single_column():
     pq.write_table(pa.table({"Prompt": ["a", None], "completion": [1, None]}), "a.parquet")
     assert list(read_rows(Path("a.parquet"))) == [{"prompt": "a", "completion": "1"}]
     expected = [{"text": "one, two"}, {"text": " three"}]
-    assert read("a.txt", "one, two\r\n\r\n three") == expected
+    assert read("a.txt", "one, two \r\n\r\n three") == expected
     assert (
         read("a.csv", 'text\n"one, two"\n three\n')
         == read("b.csv", "text\none, two\n three")
@@ -123,6 +123,7 @@ GOOD = '{"text": "a"}\n'
         ("a.csv", 'prompt,completion\na,b\nc,"d\ne,f', "line 3: a quoted cell"),
         ("a.csv", "question,answer\na,b", "no header.*question,answer"),
         ("a.csv", b"text\nok\nGr\xf6\xdfe", "line 3: this is not UTF-8"),
+        ("a.csv", "text\nfixed width\0\0\0\0", "line 2: there is a NUL"),
         ("a.parquet", "text", "not a whole Parquet"),
         ("a.xlsx", "", "no known kind"),
         *(

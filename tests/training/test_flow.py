@@ -287,7 +287,7 @@ class OwnUpdate(Linear):
 
 class OwnEpoch(Linear):
     def epoch(self):
-        for batch in self.batches():
+        for batch in self.iter_batches():
             self.step(batch=batch)
 
 
@@ -329,7 +329,7 @@ def test_a_bare_loss_backward_works_unless_it_needs_scaling():
 def test_an_epoch_override_may_leave_early_but_must_use_batches():
     class Brief(Linear):
         def epoch(self):
-            self.step(next(self.batches()))
+            self.step(next(self.iter_batches()))
 
     class Bypassing(Linear):
         def epoch(self):
@@ -338,7 +338,7 @@ def test_an_epoch_override_may_leave_early_but_must_use_batches():
 
     state = linear([1, 2, 3], cls=Brief, epochs=2, gradient_accumulation_steps=2).train()
     assert (state.global_step, state.epoch) == (2, 2)
-    with pytest.raises(TrainingError, match=r"self.batches\(\)"):
+    with pytest.raises(TrainingError, match=r"self.iter_batches\(\)"):
         linear([1], cls=Bypassing).train()
 
 

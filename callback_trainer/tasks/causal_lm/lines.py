@@ -7,7 +7,7 @@ from pathlib import Path
 from ...config.text import detect_encoding
 from .rows import MAX_ROW_CHARACTERS, DataError, too_long
 
-_NOT_TEXT = re.compile("[\udc80-\udcff\x00]")
+_NOT_TEXT = re.compile("[\udc80-\udcff]")
 
 
 def read_pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
@@ -20,9 +20,11 @@ def read_pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
             try:
                 piece = file.readline(size)
             except UnicodeDecodeError:
-                piece = "\x00"
+                piece = "\udc80"
             if not piece:
                 return
+            if "\x00" in piece:
+                raise DataError(f"{path}, line {number}: there is a NUL character. Remove it.")
             if _NOT_TEXT.search(piece):
                 raise DataError(
                     f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8."

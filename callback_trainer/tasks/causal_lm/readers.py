@@ -41,7 +41,7 @@ def read_rows(path: Path, forms: Forms = FORMS) -> Iterator[Row]:
 
 def _read_text(path: Path, forms: Forms) -> Iterator[Cells]:
     for number, line in enumerate(read_lines(path), 1):
-        yield f"{path}, line {number}", [("text", line.removesuffix("\n"))]
+        yield f"{path}, line {number}", [("text", line.rstrip())]
 
 
 def _read_table(path: Path, forms: Forms) -> Iterator[Cells]:

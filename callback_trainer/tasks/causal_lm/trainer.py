@@ -155,7 +155,7 @@ class CausalLMTrainer(Trainer):
         self.report(
             f"{summary} gave {len(dataset):,} sequences of {counts['tokens']:,} tokens in all."
         )
-        if found and self.rank == 0:
+        if found:
             self.report(f"{summary}, of which {', and '.join(found)}.", "WARNING")
 
     @contextlib.contextmanager

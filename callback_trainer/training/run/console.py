@@ -29,7 +29,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 class Console:
-    """Only the main process speaks, except to warn."""
+    """Routine lines come from the main process alone."""
 
     def __init__(self, is_main: bool, progress: bool) -> None:
         self._is_main, self._progress = is_main, progress and is_main
@@ -41,7 +41,7 @@ class Console:
 
     def say(self, message: str, level: str = "INFO", *, routine: bool = False) -> None:
         """Routine lines reach the terminal only with `progress`."""
-        if not self._is_main and level == "INFO":
+        if routine and not self._is_main:
             return
         if not self._through_loguru(message, level) and (self._progress or not routine):
             prefix = "" if level == "INFO" else f"{level.capitalize()}: "
