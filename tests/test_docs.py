@@ -48,7 +48,8 @@ def test_the_divergence_walk_through(capsys):
     codes = [main(shlex.split(command.replace("$check", options))[1:]) for command in commands]
     printed, shown = capsys.readouterr().out, blocks("docs/debugging.md", "text")[0]
     assert codes == [0, 0, 1]
-    assert re.sub(r"error [\d.]+", "", printed) == re.sub(r"error [\d.]+", "", shown)
+    by_hardware = re.compile(r"error [\d.]+|\d+ differ")  # bf16 kernels round in their own ways
+    assert by_hardware.sub("", printed) == by_hardware.sub("", shown)
 
 
 def test_every_event_and_key_is_documented_and_every_public_name_exists():

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ..core.markers import Withdraw
 from . import evaluation
 from .data.feed import END, Feed
 from .errors import TrainingError
+from .log_records import LogRecords
 from .reentry import hold_state
-from .runtime import peak_memory_mb
 from .state import FLAGS
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Flow:
         self._batches: Generator[Any, None, None] | None = None
         self._restore_held: Any = None
         self._epoch_over = self._has_trained = False
-        self._clock, self._samples_at_clock = time.perf_counter(), 0
+        self._records = LogRecords(self._engine)
         self.reads_data = False
         self.signal = 0
         self.first_step = 0
@@ -57,8 +57,8 @@ class Flow:
         return self._epoch_over
 
     def begin(self) -> None:
-        self.first_step, self._samples_at_clock = self._state.global_step, self._state.samples_seen
-        self._clock = time.perf_counter()
+        self.first_step = self._state.global_step
+        self._records.restart()
 
     def limit_reached(self, epochs_ending: int = 0) -> bool:
         steps, epochs = self._config.max_steps, self._config.epoch_limit
@@ -103,6 +103,8 @@ class Flow:
             self._serve()
         if self._epoch_over:
             self._end_epoch()
+        elif "stop" not in self._wanted and not self.limit_reached():
+            raise Withdraw  # paused: post-epoch fires when the resumed run ends this epoch
 
     def batches(self) -> Iterator[Any]:
         self._batches = self._read_epoch()
@@ -188,17 +190,13 @@ class Flow:
         return self.limit_reached() or bool(self._wanted & {"stop", "pause"})
 
     def _serve(self, collected: bool = False) -> None:
-        started = time.perf_counter()
-        while True:
+        with self._records.clock_stopped():
             if not collected:
                 self._collect_requests()
-            collected = False
-            action = self._next_action()
-            if action is None:
-                break
-            self._served.add(action)
-            self._perform(action, now=started)
-        self._clock += time.perf_counter() - started  # throughput is that of training alone
+            while action := self._next_action():
+                self._served.add(action)
+                self._perform(action)
+                self._collect_requests()
         if not (self._epoch_over and self._engine.in_epoch):
             self._wanted -= set(INTERVALS)
             if self.signal and not self.limit_reached():
@@ -221,12 +219,13 @@ class Flow:
         held_back = _SAVES if self._epoch_over and in_epoch else set()
         return next((a for a in INTERVALS if a in wanted - self._served - held_back), None)
 
-    def _perform(self, action: str, now: float) -> None:
+    def _perform(self, action: str) -> None:
         trainer, engine = self._trainer, self._engine
         if action == "log":
             # Held back while an evaluation may add to it, so that a step is one line.
             engine.session.hold_records = "evaluate" in self._wanted
-            trainer.log(self._next_record(now))
+            has_just_ended = self._epoch_over and not engine.in_epoch
+            trainer.log(self._records.take(self._state.epoch - has_just_ended))
             return
         ran = engine.ran[action]
         result = getattr(trainer, action)()
@@ -238,27 +237,9 @@ class Flow:
             if (has_run or result is not None) and evaluation.note_result(trainer, result):
                 self._wanted.add("save")
                 self._served.discard("save")
-            engine.session.release_records()
+            engine.session.note_evaluated()
         elif action == "save" and has_run:
             self._served.add("snapshot")
-
-    def _next_record(self, now: float) -> dict[str, Any]:
-        engine, state = self._engine, self._state
-        means = engine.meters.take_means(engine.ranks)
-        record: dict[str, Any] = {"step": state.global_step}
-        if "loss" in means:
-            record |= {"loss": means.pop("loss"), "learning_rate": float(engine.learning_rate)}
-        if state.grad_norm_on_device is not None:
-            record["grad_norm"] = state.grad_norm
-        samples = state.samples_seen - self._samples_at_clock
-        record["samples_per_second"] = samples / max(now - self._clock, 1e-9)
-        record["epoch"] = state.epoch - (self._epoch_over and not engine.in_epoch)
-        if (memory := peak_memory_mb(engine.device)) is not None:
-            record["peak_memory_mb"] = round(memory)
-        if state.skipped_updates:
-            record["skipped_updates"] = state.skipped_updates
-        self._clock, self._samples_at_clock = now, state.samples_seen
-        return record | means
 
     def _end_epoch(self) -> None:
         self._feed.end_epoch()

@@ -72,10 +72,10 @@ class Trainer(CallbackMixin):
         optimizer: Any = None,
         scheduler: Any = None,
         collate_fn: Any = None,
-        callbacks: Iterable[Any] = (),
+        callbacks: Iterable[Any] | None = None,
     ) -> None:
         given = assembly.Given(model, train_data, eval_data, optimizer, scheduler, collate_fn)
-        assembly.start(self, config, given, callbacks)
+        assembly.start(self, config, given, () if callbacks is None else callbacks)
         self.model = assembly.place_model(self, self.create_model())
         self.train_dataloader = assembly.load_split(self, "train")
         self.eval_dataloader = assembly.load_split(self, "eval")

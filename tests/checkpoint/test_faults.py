@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,8 @@ def test_a_fault_at_each_write_rename_and_delete_leaves_an_exact_resume(fault, a
     def inject(patch, at, calls):
         def failing(original):
             def operation(*args, **kwargs):
+                if threading.current_thread() is not threading.main_thread():  # the heartbeat
+                    return original(*args, **kwargs)
                 calls.append(original)
                 if len(calls) == at or (len(calls) > at and isinstance(fault, Killed)):
                     raise fault

@@ -102,6 +102,9 @@ def test_the_hosts_copy_serves_until_the_tensor_is_changed():
     mover, labels = Mover(torch.device("meta")), torch.ones(2)
     moved = mover.move({"labels": labels})["labels"]
     assert mover.on_host(moved) is labels
+    with torch.inference_mode():
+        assert mover.on_host(unversioned := torch.ones(2)) is unversioned
+        assert Mover(torch.device("meta")).move(labels).is_meta
     with pytest.raises(NotImplementedError, match="meta"):  # now it has to be read back
         mover.on_host(moved.add_(1))
 

@@ -156,6 +156,20 @@ def test_stop_serves_a_last_update_and_pause_only_saves():
     assert result("run")["status"] == "stopped"
 
 
+def test_a_pause_within_an_epoch_leaves_post_epoch_to_the_resumed_run():
+    seen = []
+    trainer = linear(range(4), at_step(2, ask("pause")), *recorder(seen, "epoch"))
+    assert [trainer.train().global_step for _ in range(2)] == [2, 4]
+    assert seen == [("epoch", 4)]
+
+
+def test_an_evaluation_is_in_the_result_file_before_the_next_update():
+    seen = []
+    read = at_step(2, lambda trainer: seen.append(result("run")["metrics"]), "pre-step")
+    linear(range(3), read, eval_data=floats([7]), eval_every=2, output_dir="run").train()
+    assert seen == [{"step": 2, "eval_loss": 7}]
+
+
 def test_flags_set_before_the_first_update_and_after_an_epoch():
     quiet = {"log_every": None, "eval_every": None, "epochs": 2}
     assert served(("pre-train", ask("evaluate")), **quiet) == [("evaluate", 0)]

@@ -53,6 +53,11 @@ def test_pre_init_adjusts_a_copy_of_the_config_or_of_the_default():
     assert (given.learning_rate, given.output_dir) == (1e-3, None)
 
 
+def test_every_keyword_of_the_constructor_may_be_none():
+    parts = dict.fromkeys(["eval_data", "optimizer", "scheduler", "collate_fn", "callbacks"])
+    assert Regression(config(), model=net(), train_data=points(), **parts).train().global_step == 3
+
+
 def test_constructor_callbacks_get_post_init_but_not_pre_init():
     seen = []
     linear([1], ("post-init", lambda trainer: seen.append(trainer.optimizer is not None)))

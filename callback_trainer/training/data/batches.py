@@ -51,14 +51,16 @@ class Mover:
         if not isinstance(item, Tensor) or not item.is_cpu:
             return item.to(self._device)
         # Only a copy from pinned memory leaves the host free to go on.
-        pinned = self._device.type == "cuda" and not item.is_sparse
-        moved = (item.pin_memory() if pinned else item).to(self._device, non_blocking=pinned)
-        self._originals[id(moved)] = moved, moved._version, item
+        pinned = self._device.type == "cuda" and item.layout is torch.strided
+        source = item.contiguous() if pinned and 0 in item.stride() else item  # from expand()
+        moved = (source.pin_memory() if pinned else item).to(self._device, non_blocking=pinned)
+        if not moved.is_inference():  # those keep no count of their changes
+            self._originals[id(moved)] = moved, moved._version, item
         return moved
 
     def on_host(self, tensor: Tensor) -> Tensor:
         _, version, original = self._originals.get(id(tensor), (None, None, tensor))
-        return original if version == tensor._version else tensor.cpu()
+        return original if version is not None and version == tensor._version else tensor.cpu()
 
 
 def quick_collate(samples: Any) -> Any:

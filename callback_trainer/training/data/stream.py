@@ -21,7 +21,7 @@ from .feed import END, Feed
 from .loaders import PlainIterable
 from .workers import worker_loader
 
-_UNSET: Any = object()
+_UNSET: Any = ...  # unlike object(), still itself after a deep copy
 
 
 def has_own_iteration(loader: Any) -> bool:

@@ -152,6 +152,11 @@ class Session:
             self._metrics.write(record)
             self._result.metrics = self._result.metrics | record
 
+    def note_evaluated(self) -> None:
+        self.release_records()
+        if self._result is not None:
+            self._result.update()
+
     def note_saved(self, path: Path, kind: str) -> None:
         if self._metrics is not None and self._result is not None:
             self._metrics.sync()
