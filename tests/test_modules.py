@@ -42,6 +42,20 @@ def test_a_module_fires_on_forward_and_compiles_whole(order):
     assert compiled(torch.tensor(1.0)) == 7
 
 
+def test_a_chain_of_overrides_compiles_whole_and_fires_once():
+    def hiding(method):  # no functools.wraps, so the wrapper underneath cannot be found
+        return lambda self, x: method(self, x)
+
+    class Deeper(type(make_net(1))):
+        @hiding
+        @callback_wrapper
+        def forward(self, x):
+            return 10 * super().forward(x)
+
+    compiled = torch.compile(Deeper(), fullgraph=True, backend="eager")
+    assert compiled(torch.tensor(1.0)) == Deeper()(torch.tensor(1.0)) == 61
+
+
 def test_an_empty_tensor_replaces_the_result():
     net = make_net(1)
     net.add_callback("post-forward", lambda self, result: torch.empty(0))

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 _WRAPPER = """\
 try:
-    _cb_call = {owner}._callback_plan.calls.get(_cb_key, _cb_body)
+    _cb_call = {owner}._callback_plan.calls[_cb_key]
+except KeyError:
+    _cb_call = _cb_body
 except AttributeError:
     raise _cb_dispatch.not_a_mixin({owner}) from None
 try:

@@ -11,7 +11,7 @@ from loguru import logger
 from .entries import inherited_registrations, own_entries
 from .errors import CallbackError
 from .handles import CallbacksAttribute, Handle, add_entry, add_global
-from .names import event_of_method
+from .names import method_of_event
 from .plan import Plan, lock, new_plan
 from .stage import Frames
 from .table import format_table
@@ -120,11 +120,31 @@ def _whole_init(init: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: A
 
 
 def _refuse_hiding_attributes(owner: Any) -> None:
-    methods = {stage.method for stage in owner._callback_plan.stages}
-    attributes = [*vars(owner), *vars(owner).get("_modules", ())]  # where nn.Module keeps them
-    for name in attributes:
-        where = f"{type(owner).__name__} sets self.{name}"
-        if name in methods:
-            raise CallbackError(f"{where}, which hides the wrapped method {name}(). Rename it.")
-        if event := event_of_method(name):
-            raise CallbackError(f"{where}, which never fires. Use add_callback({event!r}, fn).")
+    sets = f"{type(owner).__name__} sets self"
+    for stage in owner._callback_plan.stages:
+        if _has_own(owner, name := stage.method):
+            raise CallbackError(
+                f"{sets}.{name}, which hides the wrapped method {name}(). Rename it."
+            )
+        for event in stage.events:
+            if _has_own(owner, name := method_of_event(event)):
+                raise CallbackError(
+                    f"{sets}.{name}, which never fires. Use add_callback({event!r}, fn)."
+                )
+
+
+def _has_own(owner: object, name: str) -> bool:
+    def look_up(name: str, default: Any = None) -> Any:
+        try:
+            return object.__getattribute__(owner, name)  # not what `__getattr__` may offer
+        except AttributeError:
+            return default
+
+    if name in look_up("_modules", ()):  # where nn.Module keeps its children
+        return True
+    found = look_up(name)
+    is_bound = inspect.ismethod(found) and found.__self__ is owner
+    if (found.__func__ if is_bound else found) is getattr(type(owner), name, None):
+        return False
+    # Only in doubt: before Python 3.13, vars() slows every later attribute lookup on the object.
+    return name in vars(owner)

@@ -16,6 +16,7 @@ from .entries import FORMS, Registration
 from .errors import CallbackError
 from .names import KINDS
 from .stage import Stage, stages_of
+from .wrapper import all_wrappings
 
 Call = Callable[..., Any]
 POST_INIT = "post-init"
@@ -80,7 +81,8 @@ class Plan:
         return found
 
     def compile(self) -> None:
-        calls: dict[str, Call] = {}
+        # A wrapper that is not listed calls its body too, but a miss costs more than a call.
+        calls = {w.key: w.body for s in self.stages for w in all_wrappings(self.cls, s.method)}
         in_use: set[str] = set()
         for stage in self.stages:
             bindings = self.bindings(stage)

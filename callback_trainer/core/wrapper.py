@@ -23,7 +23,7 @@ declared_names = {"init"}
 class Wrapping:
     """What a wrapper stands for.
 
-    A wrapper looks up its `key` in the instance's plan. Only the most derived one is listed
+    A wrapper looks up its `key` in the instance's plan. Only the most derived one finds callbacks
     there, so the others, reached through `super()`, call their `body` and fire nothing.
     """
 
@@ -81,6 +81,15 @@ def definitions(cls: type, name: str) -> Iterator[Any]:
             wrapping = wrapping_of(vars(base)[name])
             if not (wrapping and wrapping.relays):
                 yield vars(base)[name]
+
+
+def all_wrappings(cls: type, name: str) -> Iterator[Wrapping]:
+    """Of every version of a method, also those under other decorators."""
+    for base in cls.__mro__:
+        attribute = vars(base).get(name)
+        while inspect.isfunction(attribute):
+            yield from filter(None, [wrapping_of(attribute)])
+            attribute = vars(attribute).get("__wrapped__")
 
 
 def is_overridden(cls: type, name: str) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import from_json
+
 from ..checkpoint.errors import CheckpointError, DamagedCheckpoint
 from ..checkpoint.folders import looks_saved, own_manifest, saved_folders, set_aside, tidy
 from ..checkpoint.manifest import verify
@@ -121,7 +123,7 @@ def _restore_progress(trainer: Trainer, progress: dict[str, Any], path: Path) ->
     engine, state = trainer._engine, trainer.state
     for key in PROGRESS:
         setattr(state, key, progress[key])
-    state.log_history[:] = json.loads(progress["log_history"])
+    state.log_history[:] = _parsed(progress["log_history"])
     # Relative to the run that saved it, which need not be the one that goes on.
     best = progress["best_checkpoint"]
     places = [run / best for run in (path.parent.parent, engine.run_folder)] if best else []
@@ -130,6 +132,14 @@ def _restore_progress(trainer: Trainer, progress: dict[str, Any], path: Path) ->
     engine.learning_rate = progress["learning_rate"]
     engine.meters = Meters(progress["unlogged"] if engine.ranks.is_main else None)
     trainer.control.requests &= {"stop", "pause"}
+
+
+def _parsed(history: str) -> Any:
+    """The one part of a resume that grows with the run, so it gets the quicker parser."""
+    try:
+        return from_json(history)
+    except ValueError:  # it refuses text with half a surrogate pair, as odd file names have
+        return json.loads(history)
 
 
 def _restore_switches(trainer: Trainer, switched: dict[str, dict[str, bool]]) -> None:

@@ -1,6 +1,7 @@
 """A resumed run ends with the bits of one that never stopped."""
 
 import json
+import math
 import random
 import shutil
 from pathlib import Path
@@ -114,6 +115,13 @@ def test_resuming_in_a_new_process(step, workers):
 
 def test_kills_at_random_moments():
     assert "Same bits after 8 kills" in python(TESTS / "kill_and_resume.py", 8)
+
+
+@pytest.mark.parametrize("value", [0.1 + 0.2, 5e-324, -math.inf, math.nan, 10**30, "é\t", "\udc80"])
+def test_the_history_comes_back_as_it_was_logged(value):
+    note = "pre-log", lambda trainer, metrics: metrics | {"note": value}
+    linear([1], note, output_dir="run", save_at_end=True).train()
+    assert repr(linear([1], output_dir="run").train().log_history[0]["note"]) == repr(value)
 
 
 def test_a_version_1_checkpoint_still_resumes():

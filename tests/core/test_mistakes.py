@@ -118,6 +118,16 @@ def test_a_forgotten_owner_warns():
         Base().add_callback("pre-step", lambda batch: None)
 
 
+@pytest.mark.parametrize("value", [None, 0, Base().step])
+def test_any_value_in_a_methods_place_hides_it(value):
+    class Child(Base):
+        def __init__(self):
+            self.step = value
+
+    with pytest.raises(CallbackError, match="hides the wrapped method step"):
+        Child()
+
+
 @pytest.mark.parametrize(("name", "message"), [("step", "hides"), ("pre_step_callback", "never")])
 def test_an_attribute_in_a_methods_place_is_an_error(name, message):
     class Child(Base):
