@@ -116,7 +116,7 @@ def test_a_read_only_folder_is_explained(monkeypatch):
     def refuse(path, *args, **kwargs):  # the tests may run as root, whom no permission stops
         raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
 
-    monkeypatch.setattr(os, "mkdir", refuse)
+    monkeypatch.setattr(Path, "mkdir", refuse)
     with pytest.raises(
         CheckpointError, match="Cannot write .*run: Read-only file system.*writable"
     ):

@@ -166,10 +166,14 @@ def test_lean_loss_checkpointing_and_accumulation_keep_the_models_own_result(tin
         causal_lm(tiny, LONG_AND_SHORT, optimizer="sgd", **s)
         for s in ({"lean_loss": False}, settings)
     )
+    passes, block = [], trainer.model.transformer.h[0]
+    trainer.model.register_forward_pre_hook(lambda *_: passes.append("model"))
+    block.ln_1.register_forward_pre_hook(lambda *_: passes.append("block"))
     losses = [t.train().log_history[0]["loss"] for t in (plain, trainer)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-6)
     assert torch.allclose(weights(plain), weights(trainer), atol=1e-6)
-    assert trainer.model.is_activation_checkpointing == ("activation_checkpointing" in settings)
+    repeats = passes.count("block") / passes.count("model")
+    assert repeats == (2 if "activation_checkpointing" in settings else 1)
 
 
 def test_a_mask_that_a_callback_changed_is_obeyed(tiny):
