@@ -114,7 +114,7 @@ class _Writer(_NoPlanning, dcp.storage.StorageWriter):
             filled += tensor.nbytes
             # safetensors has no complex128, so complex values are stored as pairs.
             groups[-1][item.index.fqn] = (
-                torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             )
             chunk = item.tensor_data.chunk
             where = {"offsets": list(chunk.offsets), "sizes": list(chunk.sizes)}
@@ -166,7 +166,8 @@ class _Reader(_NoPlanning, dcp.storage.StorageReader):
                 for item in items:
                     source = file.get_tensor(item.storage_index.fqn)
                     if "complex" in self.index[item.storage_index.fqn]["dtype"]:
-                        source = torch.view_as_complex(source)
+                        # A copy: the file aligns to 8 bytes, and complex128 crashes without 16.
+                        source = torch.view_as_complex(source.clone())
                     for dim, start in enumerate(item.storage_offsets):
                         source = source.narrow(dim, start, item.lengths[dim])
                     target = planner.resolve_tensor(item)

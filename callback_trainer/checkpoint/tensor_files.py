@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from .errors import writing
+from .errors import CheckpointError, writing
 
 
 def separate_on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -35,3 +35,8 @@ def write_safetensors(tensors: Mapping[str, torch.Tensor], file: Path) -> None:
             save_file(separate_on_host(tensors), file, metadata={"format": "pt"})
         except SafetensorError as error:
             raise as_os_error(error, file) from None
+        except KeyError as error:
+            raise CheckpointError(
+                f"Cannot write {file.name}: safetensors lacks the dtype {error}. Convert the model "
+                "in an around-export callback, or use a checkpoint."
+            ) from error

@@ -3,6 +3,7 @@
 import base64
 import collections
 import pathlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,6 +45,7 @@ class Encoder:
             if value.is_sparse:
                 dense = self.encode(value.to_dense(), path)
                 return _tagged("sparse", [dense, value.sparse_dim()])
+            _refuse_exotic(value, path)
             return _tagged("tensor", [self._keep(value, path), value.device.type != "cpu"])
         if kind is dict and _TAG not in value and all(type(key) is str for key in value):
             return {key: self.encode(item, f"{path}/{key}") for key, item in value.items()}
@@ -90,6 +92,22 @@ class Encoder:
             self._keys[id(tensor)] = key
             self.tensors[key] = tensor
         return self._keys[id(tensor)]
+
+
+def _refuse_exotic(tensor: torch.Tensor, path: str) -> None:
+    kinds = {
+        f"has the dtype {tensor.dtype}": re.match(
+            r"torch\.(q|bits|u?int[1-7]$)", str(tensor.dtype)
+        ),
+        f"has the layout {tensor.layout}": tensor.layout is not torch.strided,
+        "is nested": tensor.is_nested,
+        "is on the meta device": tensor.is_meta,
+    }
+    for problem in filter(kinds.get, kinds):
+        raise CheckpointError(
+            f"{path} cannot be stored: it {problem}. Convert it to an ordinary tensor, or keep it "
+            "out of the state_dict."
+        )
 
 
 def _tagged(kind: str, value: Any) -> dict[str, Any]:

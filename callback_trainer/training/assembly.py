@@ -26,7 +26,7 @@ from .data.stream import StreamFeed, has_own_iteration
 from .engine import Engine
 from .hooks import attach_hooks
 from .optimizer_state import hyperparameters
-from .optimizers import check_optimizer, is_changed
+from .optimizers import check_optimizer, is_changed, needs_closure
 from .randomness import derive_seed, seed_everything
 from .state import Control, TrainerState
 
@@ -101,14 +101,24 @@ def _add(trainer: Trainer, entry: Any) -> None:
             )
 
 
-def place_model(trainer: Trainer, model: Any) -> nn.Module:
-    engine = trainer._engine
+def _checked_model(trainer: Trainer, model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         found = "no model" if model is None else f"a {type(model).__name__} for a model"
         raise ConfigError(
             f"{type(trainer).__name__} has {found}. Pass an nn.Module as model=..., or return one "
             "from create_model()."
         )
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ConfigError(
+            "The trainer synchronises gradients itself. Pass the DDP model's .module."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ConfigError("The model has lazy layers of no size yet. Call it on one batch first.")
+    return model
+
+
+def place_model(trainer: Trainer, created: Any) -> nn.Module:
+    engine, model = trainer._engine, _checked_model(trainer, created)
     engine.precision.check_model(model)
     engine.strategy.place(model, engine.given.optimizer, engine.window.make_room)
     engine.window.parameters = model.parameters
@@ -171,6 +181,11 @@ def _refuse_empty(data: Any, split: str) -> None:
 
 def checked_optimizer(trainer: Trainer, optimizer: Any) -> Any:
     check_optimizer(optimizer, None, trainer.model)
+    if needs_closure(optimizer) and not is_overridden(type(trainer), "optimizer_step"):
+        raise ConfigError(
+            f"{type(optimizer).__name__}.step() needs a closure. Override optimizer_step() to give "
+            "it one, or choose another optimizer."
+        )
     return optimizer
 
 

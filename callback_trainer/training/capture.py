@@ -68,8 +68,8 @@ def own_state(trainer: Trainer) -> dict[str, Any]:
 
 def check_storable(trainer: Trainer) -> None:
     """Fail now, not at the first save."""
-    state = own_state(trainer) | {"optimizer": capture_optimizer(trainer)}
-    for key, value in state.items():
+    state = {"model": model_state(trainer.unwrapped_model), "optimizer": capture_optimizer(trainer)}
+    for key, value in (state | own_state(trainer)).items():
         Encoder().encode(value, key)
 
 

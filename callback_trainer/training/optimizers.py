@@ -85,6 +85,11 @@ def check_optimizer(optimizer: Any, scheduler: Any, model: nn.Module) -> None:
         )
 
 
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 def make_scheduler(
     given: Any, optimizer: Optimizer, config: TrainerConfig, total_steps: int | None
 ) -> Any:

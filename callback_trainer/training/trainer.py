@@ -265,8 +265,8 @@ class Trainer(CallbackMixin):
     @property
     def unwrapped_model(self) -> nn.Module:
         """The model without the wrapper that `compile` adds."""
-        inner = self.model._modules.get("_orig_mod")
-        return self.model if inner is None else inner
+        model = self.model
+        return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else model
 
     def on_host(self, tensor: Tensor) -> Tensor:
         """A tensor of the batch on the CPU. Unless a callback changed it, nothing is read back."""

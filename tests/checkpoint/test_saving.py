@@ -21,6 +21,7 @@ from support import (
     wait_for,
     weights,
 )
+from torch import nn
 
 from callback_trainer import CheckpointError, HooksConfig, Skip, build_trainer
 from callback_trainer.checkpoint import storage
@@ -199,6 +200,43 @@ def test_state_that_cannot_be_stored_is_named_before_training_starts():
     with pytest.raises(CheckpointError, match="Holder#1/log/0 cannot be stored: it is a lock"):
         trainer.train()
     assert trainer.global_step == 0
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (threading.Lock, "is a lock"),
+        (lambda: torch.ones(1, dtype=torch.uint8).view(torch.uint4), "has the dtype torch.uint4"),
+        (lambda: torch.eye(2).to_sparse_csr(), "has the layout torch.sparse_csr"),
+        (lambda: torch.ones(1, device="meta"), "is on the meta device"),
+    ],
+)
+def test_a_models_state_is_checked_before_training_too(make, problem):
+    class Extended(nn.Linear):
+        def get_extra_state(self):
+            return make()
+
+    trainer = regression(model=Extended(4, 1))
+    with pytest.raises(CheckpointError, match=f"model/_extra_state cannot be stored: it {problem}"):
+        trainer.train()
+    assert trainer.global_step == 0
+
+
+@pytest.mark.parametrize("padding", range(4))
+def test_complex_tensors_load_wherever_they_lie_in_the_file(padding):
+    def job(values):
+        model = nn.Linear(4, 1)
+        model.register_buffer("p" * (1 + 4 * padding), values)
+        model.register_buffer("a", torch.zeros(padding, dtype=torch.float64))
+        return regression(model=model)
+
+    values = torch.randn(9, dtype=torch.complex128).conj()
+    saved, other = job(values), job(torch.zeros(9, dtype=torch.complex128))
+    other.load(saved.save())
+    assert torch.equal(next(other.model.buffers()), values)
+    with pytest.raises(CheckpointError, match="safetensors lacks the dtype torch.complex128"):
+        saved.export()
 
 
 def test_loading_unpickles_nothing(monkeypatch):

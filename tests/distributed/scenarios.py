@@ -307,6 +307,7 @@ def refusals(strategy):
         message(lambda: regression(data=loader)),
         message(lambda: regression(data=points(20 + RANK))),
         message(lambda: regression(model=nn.Linear(4, 1 + RANK))),
+        message(lambda: regression(model=nn.parallel.DistributedDataParallel(nn.Linear(4, 1)))),
         message(lambda: linear(iter(floats([1] * (2 + 2 * RANK))))),
         message(lambda: regression(("post-step", main_process_only(lambda t: t.save())))),
     ]

@@ -83,13 +83,12 @@ def test_what_would_hang_or_lose_data_is_refused_on_every_rank(seen):
         "shards the data itself",
         "differs between",
         "different models",
+        "DDP model's .module",
         "iterable_sharding",
         "out of step",
     ]
     for messages in seen("refusals", 2, "ddp"):
-        assert [cause in message for cause, message in zip(causes, messages, strict=True)] == [
-            True
-        ] * 5
+        assert [c for c, message in zip(causes, messages, strict=True) if c not in message] == []
 
 
 @several

@@ -140,6 +140,13 @@ def test_compile_keeps_the_result():
     assert torch.allclose(weights(plain), weights(compiled), atol=1e-6)
 
 
+def test_a_scripted_model_trains_like_the_plain_one():
+    plain, scripted = regression(), regression(model=torch.jit.script(net()), save_at_end=True)
+    plain.train()
+    scripted.train()
+    assert torch.allclose(weights(plain), weights(scripted), atol=1e-6)
+
+
 def sgd():
     return torch.optim.SGD(net().parameters(), lr=0.1)
 
@@ -154,6 +161,9 @@ class Forgetful(Trainer):
     [
         ({}, {"model": None}, "no model.*create_model"),
         ({}, {"model": nn.ReLU()}, "no parameter to train"),
+        ({}, {"model": nn.LazyLinear(1)}, "one batch first"),
+        ({}, {"optimizer": torch.optim.LBFGS}, "closure. Override optimizer_step"),
+        ({}, {"train_data": points().tensors}, r"20 rows each.*TensorDataset\(x, y\)"),
         ({}, {"train_data": None}, "no train_data"),
         ({}, {"train_data": []}, "train_data is empty"),
         ({}, {"eval_data": DataLoader([])}, "eval_data is empty"),

@@ -62,6 +62,11 @@ def make_loader(data: Any, split: str, config: TrainerConfig, collate_fn: Any) -
             f"{split}_data is a {type(data).__name__}. Pass a dataset with __len__ and "
             "__getitem__, an iterable of examples, or a DataLoader."
         )
+    if collate_fn is None and _is_columns(data):
+        raise ConfigError(
+            f"{split}_data is a tuple of {len(data)} arrays with {len(data[0])} rows each. If they "
+            "are inputs and targets, pass TensorDataset(x, y); if examples, pass a list."
+        )
     sampler = None
     if indexed and not isinstance(data, IterableDataset):
         sampler = Shuffled(data, config.seed) if config.shuffle and split == "train" else None
@@ -76,6 +81,14 @@ def make_loader(data: Any, split: str, config: TrainerConfig, collate_fn: Any) -
         num_workers=config.num_workers,
         collate_fn=collate_fn,
     )
+
+
+def _is_columns(data: Any) -> bool:
+    """`(x, y)` would otherwise pass for a dataset of two examples."""
+    if type(data) is not tuple or len(data) not in (2, 3):
+        return False
+    rows = {tuple(getattr(item, "shape", ()))[:1] for item in data}
+    return len(rows) == 1 and min(rows) > (len(data),)
 
 
 def _adopt_settings(loader: DataLoader[Any], config: TrainerConfig) -> None:
