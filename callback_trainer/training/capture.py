@@ -89,6 +89,7 @@ def capture(trainer: Trainer, best_checkpoint: Path | None) -> Contents:
     at_start = engine.built_with.get("switches", {})
     progress = {key: getattr(state, key) for key in PROGRESS} | {
         "in_epoch": engine.in_epoch,
+        "groups_before_epoch": engine.groups_before_epoch,
         "best_checkpoint": best_checkpoint and relative_to_run(best_checkpoint, engine.run_folder),
         "log_history": json.dumps(state.log_history),  # as text: far quicker to encode
         "unlogged": engine.meters.totals(engine.ranks),

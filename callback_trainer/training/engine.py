@@ -63,6 +63,8 @@ class Engine:
         self.learning_rate: float | Tensor = 0.0
         """As the latest update used it."""
         self.in_epoch = False
+        self.groups_before_epoch: int | None = None
+        """How many parameter groups the optimizer had before this epoch's pre-epoch."""
         self.reached: collections.Counter[str] = collections.Counter()
         self.ran: collections.Counter[str] = collections.Counter()
         self.held: tuple[dict[str, Any], list[bool]] | None = None

@@ -75,6 +75,7 @@ class Flow:
     def around_epoch(self) -> Iterator[None]:
         # An epoch that is entered again fires pre-epoch again, which must not count twice.
         self._restore_held = hold_state(self._trainer) if self._engine.in_epoch else None
+        self._engine.groups_before_epoch = len(self._trainer.optimizer.param_groups)
         ran = self._engine.ran["epoch"]
         yield
         if self._engine.ran["epoch"] == ran:

@@ -59,8 +59,11 @@ def capture_optimizer(trainer: Trainer) -> dict[str, Any]:
 
 
 def check_optimizer_fits(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    saved, ours = checkpoint.shared["optimizer"]["names"], _names(trainer)
-    if len(saved) != len(ours):
+    """It may lack groups that were added during training, which `restore_optimizer` adds."""
+    encoded, ours = checkpoint.shared["optimizer"], _names(trainer)
+    saved, taken = encoded["names"], {name for group in ours for name in group}
+    added = {name for group in saved[len(ours) :] for name in group}
+    if not len(encoded["built_with"]) <= len(ours) <= len(saved) or added & taken:
         raise CheckpointError(
             f"The optimizer in {checkpoint.folder} has {len(saved)} parameter groups, and this one "
             f"has {len(ours)}. Build it with the same groups; they may start out frozen."
@@ -69,6 +72,12 @@ def check_optimizer_fits(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 def restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
     optimizer, encoded = trainer.optimizer, checkpoint.shared["optimizer"]
+    by_name = {plain_name(name): p for name, p in trainer.unwrapped_model.named_parameters()}
+    for added in encoded["names"][len(optimizer.param_groups) :]:
+        named = "param_names" in optimizer.param_groups[0]
+        optimizer.add_param_group(
+            {"params": [(n, by_name[n]) if named else by_name[n] for n in added]}
+        )
     names = [name for group in _names(trainer) for name in group]
     parameters = dict(zip(names, parameters_of(optimizer), strict=True))
     same_class = encoded["class"] == type(optimizer).__name__

@@ -31,6 +31,8 @@ def hold_state(trainer: Trainer) -> Callable[[], None]:
         if isinstance(tensor, Tensor)
     ]
     groups, moments = [dict(group) for group in optimizer.param_groups], dict(optimizer.state)
+    # torch refuses to add a group twice, so those that this epoch added step aside.
+    optimizer.param_groups[:] = optimizer.param_groups[: trainer._engine.groups_before_epoch]
     feeds = trainer._engine.feeds
     feed, position = feeds["train"], feeds["train"].state_dict()
     generators, requests = random_state(trainer.device), set(trainer.control.requests)
@@ -40,6 +42,7 @@ def hold_state(trainer: Trainer) -> Callable[[], None]:
             tensor.copy_(held.to(tensor.device))
         for group, held_group in zip(optimizer.param_groups, groups, strict=False):
             group.update(held_group)
+        optimizer.param_groups += groups[len(optimizer.param_groups) :]
         optimizer.state.update(moments)
         for holder, state in zip(holders, states, strict=True):
             holder.load_state_dict(state)

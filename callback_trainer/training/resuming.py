@@ -129,6 +129,7 @@ def _restore_progress(trainer: Trainer, progress: dict[str, Any], path: Path) ->
     places = [run / best for run in (path.parent.parent, engine.run_folder)] if best else []
     state.best_checkpoint = next((place for place in places if place.exists()), None)
     engine.in_epoch, engine.has_progress = progress["in_epoch"], True
+    engine.groups_before_epoch = progress.get("groups_before_epoch")
     engine.learning_rate = progress["learning_rate"]
     engine.meters = Meters(progress["unlogged"] if engine.ranks.is_main else None)
     trainer.control.requests &= {"stop", "pause"}

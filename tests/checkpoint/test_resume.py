@@ -124,6 +124,48 @@ def test_the_history_comes_back_as_it_was_logged(value):
     assert repr(linear([1], output_dir="run").train().log_history[0]["note"]) == repr(value)
 
 
+@pytest.mark.parametrize("scheduler", ["constant", "cosine"])
+@pytest.mark.parametrize("event", ["pre-epoch", "post-epoch", "post-optimizer-step"])
+def test_a_parameter_group_added_during_training_resumes(event, scheduler):
+    def job(run, *callbacks):
+        def unfreeze(trainer):
+            if trainer.global_step == 3 or (event == "pre-epoch" and trainer.state.epoch == 1):
+                thawed = model[0].requires_grad_().parameters()
+                trainer.optimizer.add_param_group({"params": thawed, "lr": 0.1})
+
+        model = net()
+        model[0].requires_grad_(False)
+        return Regression(
+            config(output_dir=run, epochs=3, scheduler=scheduler),
+            model=model,
+            train_data=points(),
+            optimizer=torch.optim.Adam(model[3].parameters()),
+            callbacks=[(event, unfreeze), *callbacks],
+        )
+
+    whole = job("whole")
+    whole.train()
+    for _ in range(9):
+        paused = job("paused", ("post-optimizer-step", ask("pause")))
+        paused.train()
+    assert (paused.global_step, len(paused.optimizer.param_groups)) == (9, 2)
+    assert torch.equal(weights(paused), weights(whole))
+
+
+def test_an_optimizer_that_was_built_with_other_groups_is_refused():
+    def job(optimizer):
+        return Regression(
+            config(output_dir="run", save_at_end=True),
+            model=net(),
+            train_data=points(),
+            optimizer=optimizer,
+        )
+
+    job(lambda parameters: torch.optim.SGD([{"params": [p]} for p in parameters])).train()
+    with pytest.raises(CheckpointError, match="has 4 parameter groups, and this one has 1"):
+        job(torch.optim.SGD).train()
+
+
 def test_a_version_1_checkpoint_still_resumes():
     """The fixture is one weight after SGD with momentum on 1, 2, 3 of the values 1 to 5."""
     shutil.copytree(TESTS / "fixtures" / "run-format-1", "run")
