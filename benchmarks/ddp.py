@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from .defaults import Classifier, tensors
 from .timing import alternate, in_new_process, report, seconds
 
-STEPS, BATCH, WIDTH = 60, 256, 512
+STEPS, BATCH, WIDTH = 100, 200, 400
 
 
 def run(options):
