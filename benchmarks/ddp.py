@@ -53,10 +53,13 @@ def main(folder, device, rounds):
 
         return seconds(loop, device) / STEPS
 
-    def ours():
-        return seconds(Classifier(config, model=model(), train_data=data).train, device) / STEPS
+    def ours(*callbacks):
+        trainer = Classifier(config, model=model(), train_data=data, callbacks=callbacks)
+        return seconds(trainer.train, device) / STEPS
 
-    costs = alternate({"hand-written DDP": by_hand, "ours": ours}, int(rounds))
+    sides = {"hand-written DDP": by_hand, "ours": ours}
+    sides["ours, with a post-step callback"] = lambda: ours(("post-step", lambda trainer: None))
+    costs = alternate(sides, int(rounds))
     if dist.get_rank() == 0:
         print(json.dumps(costs))
 

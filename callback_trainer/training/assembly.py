@@ -191,9 +191,13 @@ def checked_optimizer(trainer: Trainer, optimizer: Any) -> Any:
 
 def finish(trainer: Trainer) -> None:
     check_optimizer(trainer.optimizer, trainer.scheduler, trainer.model)
-    trainer._engine.built_with["optimizer"] = hyperparameters(trainer.optimizer)
-    trainer._engine.backward_is_overridden = is_overridden(type(trainer), "backward")
-    trainer._engine.built_with["config"] = {key: getattr(trainer.config, key) for key in _FIXED}
+    engine, cls = trainer._engine, type(trainer)
+    engine.backward_is_overridden = is_overridden(cls, "backward")
+    engine.loop_is_overridden = any(
+        is_overridden(cls, s) for s in ("epoch", "step", "optimizer_step")
+    )
+    engine.built_with["optimizer"] = hyperparameters(trainer.optimizer)
+    engine.built_with["config"] = {key: getattr(trainer.config, key) for key in _FIXED}
     check_settings_have_effect(trainer)
     attach_hooks(trainer)
     if trainer.rank:  # the same model everywhere, but not the same dropout

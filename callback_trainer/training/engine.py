@@ -58,7 +58,8 @@ class Engine:
         self.first_label: int | None = None
         self.eval_weight: float | None = None
         self.update_in_progress = 0
-        self.update_may_be_skipped = self.backward_is_overridden = False
+        self.update_may_be_skipped = self.some_rank_may_ask = False
+        self.backward_is_overridden = self.loop_is_overridden = False
         self.windows_closed = 0
         self.learning_rate: float | Tensor = 0.0
         """As the latest update used it."""
@@ -132,6 +133,7 @@ class Engine:
         self.windows_closed += 1
         self.state.samples_seen += closed.samples
         self.update_may_be_skipped = closed.may_be_skipped and self.ranks.size > 1
+        self.some_rank_may_ask = closed.may_ask
         if self.running is not None and self.running.flow.reads_data:
             self.has_progress = True
             self.feeds["train"].commit(closed.batches)

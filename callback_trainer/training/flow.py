@@ -143,7 +143,8 @@ class Flow:
             self._engine.console.advance()
             self._served.clear()
             self._wanted.update(self.due_by_count())
-        self._collect_requests()
+        if self._engine.some_rank_may_ask:
+            self._collect_requests()
         eventful = bool(self._wanted) or self.limit_reached()
         self._epoch_over = self._feed.at_end(look_ahead=eventful) or "end_epoch" in self._wanted
         self._refuse_idle_epoch()
@@ -163,6 +164,11 @@ class Flow:
     def _is_allowed(self, action: str) -> bool:
         delayed = self._state.global_step < self._config.eval_delay
         return action != "evaluate" or (self._can_evaluate and not delayed)
+
+    def has_news(self) -> bool:
+        """Whether `_collect_requests` would find anything on this rank."""
+        asked = self._trainer.control.requests or self._signals.received
+        return bool(asked) or self._engine.saver.pending is not None
 
     def _collect_requests(self) -> None:
         """One collective carries every rank's flags, signal and unfinished save."""

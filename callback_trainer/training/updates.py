@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Call = Callable[..., Any]
 _CAN_SKIP_UPDATE = frozenset({"pre-optimizer-step", "around-optimizer-step"})
+_AFTER_A_WINDOW = _CAN_SKIP_UPDATE | {"post-optimizer-step", "around-step", "post-step"}
 
 
 def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
@@ -148,7 +149,7 @@ def whole_update(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> 
     window.closing = False
     parameters = parameters_of(trainer.optimizer)
     skippable = not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
-    closed = window.close(parameters, skippable)
+    closed = window.close(parameters, skippable, engine.ranks.size == 1 or _may_ask(trainer))
     engine.note_window(closed)
     if not closed.steps:
         return None
@@ -171,6 +172,16 @@ def whole_update(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> 
         clear_gradients(trainer.optimizer, parameters)
         window.reset()
     return result
+
+
+def _may_ask(trainer: Trainer) -> bool:
+    """If no rank may, they need not meet again after this update."""
+    engine = trainer._engine
+    return (
+        engine.loop_is_overridden
+        or not _AFTER_A_WINDOW.isdisjoint(trainer._callback_plan.events_in_use)
+        or (engine.running is not None and engine.running.flow.has_news())
+    )
 
 
 def _finish_gradients(trainer: Trainer, parameters: list[Any]) -> bool:

@@ -25,6 +25,7 @@ class Closed(NamedTuple):
     samples: int
     weight: float
     may_be_skipped: bool
+    may_ask: bool  # some rank has a request for the loop, or code yet to run that could make one
 
 
 class Window:
@@ -71,15 +72,15 @@ class Window:
         loss = loss if factor == 1 else loss * factor
         return self._precision.scaler.scale(loss) if self._precision.scaler else loss
 
-    def close(self, parameters: list[nn.Parameter], may_be_skipped: bool) -> Closed:
+    def close(self, parameters: list[nn.Parameter], may_skip: bool, may_ask: bool) -> Closed:
         """Agree on the window's totals, and make the gradients its weighted mean."""
-        closed = Closed(self.batches, self.steps, self.samples, self.weight, may_be_skipped)
+        closed = Closed(self.batches, self.steps, self.samples, self.weight, may_skip, may_ask)
         same_layout = True
         if self._ranks.size > 1:
             layout = zlib.crc32(bytes(self._strategy.gradient_layout(parameters)))
             *columns, layouts = self._ranks.exchange("the end of a window", *closed, layout)
-            batches, steps, samples, weight, skippers = map(sum, columns)
-            closed = Closed(int(batches), int(steps), int(samples), weight, bool(skippers))
+            batches, steps, samples, weight, skip, ask = map(sum, columns)
+            closed = Closed(int(batches), int(steps), int(samples), weight, bool(skip), bool(ask))
             same_layout = len(set(layouts)) == 1
         if closed.weight:
             self._strategy.combine(parameters, self.reference / closed.weight, same_layout)

@@ -4,9 +4,11 @@
 takes longer than any of them, and writes what each rank saw.
 """
 
+import contextlib
 import json
 import math
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -268,17 +270,34 @@ def a_stand_in_leaves_no_trace(strategy):
 
 @scenario
 def gradient_syncs(strategy):
-    counts = []
+    def in_one_update(*callbacks):
+        counts = {}
+
+        def note(trainer):
+            counts.setdefault(trainer.global_step, [syncs.call_count, meetings.call_count])
+
+        job(strategy, ("pre-step", note), *callbacks, count=48, epochs=1, log_every=None).train()
+        return [after - before for before, after in zip(counts[1], counts[2], strict=True)]
+
+    watching = [("post-step", lambda trainer: None)] * (RANK == SIZE - 1)
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as syncs,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as meetings,
     ):
-        note = (
-            "post-optimizer-step",
-            lambda t: counts.append([syncs.call_count, meetings.call_count]),
-        )
-        job(strategy, note, count=24, epochs=1, log_every=None).train()
-    return [after - before for before, after in zip(counts[1], counts[2], strict=True)]
+        return [in_one_update(), in_one_update(*watching)]
+
+
+@scenario
+def asking_before_the_window_closes(strategy):
+    """No code runs after the window, so the ranks would not otherwise meet again."""
+
+    def steps(request):
+        trainer = job(strategy, at_step(1, on_last_rank(request), "pre-step"), log_every=None)
+        with contextlib.suppress(SystemExit):
+            trainer.train()
+        return trainer.global_step
+
+    return [steps(ask("stop")), steps(lambda trainer: signal.raise_signal(signal.SIGTERM))]
 
 
 @scenario

@@ -69,8 +69,15 @@ def test_a_rank_that_stands_in_keeps_its_generator_callbacks_and_buffers(seen, s
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_an_update_takes_one_gradient_sync_and_two_agreements(seen, size):
-    assert seen("gradient_syncs", size, "ddp") == [[1, 2]] * size
+def test_an_update_takes_one_gradient_sync_and_one_agreement_or_two_with_a_late_callback(
+    seen, size
+):
+    assert seen("gradient_syncs", size, "ddp") == [[[1, 1], [1, 2]]] * size
+
+
+@several
+def test_a_request_or_signal_before_the_window_closes_ends_that_update(seen, size, strategy):
+    assert seen("asking_before_the_window_closes", size, strategy) == [[2, 2]] * size
 
 
 @several
