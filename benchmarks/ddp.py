@@ -26,7 +26,7 @@ def run(options):
     costs = in_new_process(
         *launcher, "-m", __spec__.name, options.folder, options.device, options.rounds
     )
-    report("An update on two processes", costs, {"ours": 1.10})
+    report("An update on two processes", costs, dict.fromkeys(costs, 1.10))
 
 
 def model():
