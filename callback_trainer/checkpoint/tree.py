@@ -95,19 +95,20 @@ class Encoder:
 
 
 def _refuse_exotic(tensor: torch.Tensor, path: str) -> None:
-    kinds = {
-        f"has the dtype {tensor.dtype}": re.match(
-            r"torch\.(q|bits|u?int[1-7]$)", str(tensor.dtype)
-        ),
-        f"has the layout {tensor.layout}": tensor.layout is not torch.strided,
-        "is nested": tensor.is_nested,
-        "is on the meta device": tensor.is_meta,
-    }
-    for problem in filter(kinds.get, kinds):
-        raise CheckpointError(
-            f"{path} cannot be stored: it {problem}. Convert it to an ordinary tensor, or keep it "
-            "out of the state_dict."
-        )
+    if re.match(r"torch\.(q|bits|u?int[1-7]$)", str(tensor.dtype)):
+        problem = f"has the dtype {tensor.dtype}"
+    elif tensor.layout is not torch.strided:
+        problem = f"has the layout {tensor.layout}"
+    elif tensor.is_nested:
+        problem = "is nested"
+    elif tensor.is_meta:
+        problem = "is on the meta device"
+    else:
+        return
+    raise CheckpointError(
+        f"{path} cannot be stored: it {problem}. Convert it to an ordinary tensor, or keep it out "
+        "of the state_dict."
+    )
 
 
 def _tagged(kind: str, value: Any) -> dict[str, Any]:

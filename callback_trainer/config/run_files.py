@@ -1,6 +1,8 @@
 """The files at the top of a run folder, for those who write them and those who read them."""
 
 import os
+import secrets
+import time
 from pathlib import Path
 
 CONFIG = "config.yaml"
@@ -8,6 +10,11 @@ LOG = "train.log"
 METRICS = "metrics.jsonl"
 RESULT = "train_result.json"
 HEARTBEAT_SECONDS = 2.0
+
+
+def fresh_name() -> str:
+    """For a new folder: it sorts by time, and differs from another of the same second."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def replace_text(path: Path, text: str) -> None:

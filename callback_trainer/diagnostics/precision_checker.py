@@ -3,8 +3,6 @@
 import contextlib
 import fnmatch
 import math
-import secrets
-import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..config.errors import ConfigError
+from ..config.run_files import fresh_name
 from ..core.errors import UserError, suggest
 from ..core.markers import priority
 from .observers import Observer, Place
@@ -51,7 +50,7 @@ class PrecisionChecker:
 
     def __enter__(self) -> "PrecisionChecker":
         if self._writer is None:
-            fresh = Path(f"precision-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+            fresh = Path(f"precision-{fresh_name()}")
             self._start(fresh, dist.get_rank() if dist.is_initialized() else 0)
         self._block.enter_context(self._watching(self._model, self._update + 1))
         return self

@@ -13,6 +13,7 @@ from ..config.errors import ConfigError
 from ..config.imports import import_extra
 from ..core.errors import suggest
 from ..core.markers import priority
+from ..training.run.metrics_file import plain_values
 from ..training.trainer import Trainer
 
 
@@ -71,9 +72,8 @@ class Track(PerTrainer[Connections]):
         self._send(trainer, metrics)
 
     def _send(self, trainer: Trainer, metrics: Mapping[str, Any]) -> None:
-        values = {
-            k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items() if k != "step"
-        }
+        values = plain_values(metrics)
+        values.pop("step", None)
         for tracker in self._connect(trainer):
             tracker.log(values, step=trainer.global_step)
 

@@ -10,6 +10,7 @@ import transformers
 
 from ..training.evaluation import metric_named
 from ..training.randomness import random_state, set_random_state
+from ..training.run.metrics_file import plain_values
 from ..training.trainer import Trainer
 from .transformers_arguments import training_arguments
 
@@ -113,10 +114,8 @@ class Bridge:
     def log(self, metrics: dict[str, Any]) -> None:
         self.begin()
         # Their TensorBoard callback drops whatever is not a Python number.
-        logs = {
-            k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items() if k != "step"
-        }
-        logs["epoch"] = self.state.epoch
+        logs = plain_values(metrics) | {"epoch": self.state.epoch}
+        logs.pop("step", None)
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.fire("on_log", logs=logs)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..config.callback_specs import build_callback
 from ..config.errors import ConfigError, explain
 from ..config.recipes import config_class_of
+from ..config.run_files import fresh_name
 from ..config.schema import TrainerConfig
 from ..core.errors import CallbackError
 from ..core.wrapper import is_overridden
@@ -77,7 +76,7 @@ def start(trainer: Trainer, config: Any, given: Given, callbacks: Iterable[Any])
     trainer.state, trainer.control = TrainerState(), Control()
     engine = trainer._engine = Engine(config, given, trainer.state, trainer.device)
     trainer.rank, trainer.world_size = engine.ranks.rank, engine.ranks.size
-    fresh = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+    fresh = Path("runs", fresh_name())
     config.output_dir = engine.ranks.on_main("init", (config.output_dir or fresh).absolute)
     seed_everything(config.seed)
     if not isinstance(callbacks, Iterable):

@@ -42,7 +42,7 @@ class Flow:
         self._served: set[str] = set()
         self._batches: Generator[Any, None, None] | None = None
         self._restore_held: Any = None
-        self._epoch_over = self._has_trained = False
+        self.epoch_is_over = self._has_trained = False
         self._records = LogRecords(self._engine)
         self.reads_data = False
         self.signal = 0
@@ -51,10 +51,6 @@ class Flow:
     @property
     def _feed(self) -> Feed:
         return self._engine.feeds["train"]
-
-    @property
-    def epoch_is_over(self) -> bool:
-        return self._epoch_over
 
     def begin(self) -> None:
         self.first_step = self._state.global_step
@@ -81,7 +77,7 @@ class Flow:
         if self._engine.ran["epoch"] == ran:
             raise TrainingError("A skipped epoch makes no update. Set control.should_stop instead.")
         self._serve()
-        self._epoch_over = False
+        self.epoch_is_over = False
         self._wanted.discard("end_epoch")
 
     @contextlib.contextmanager
@@ -97,12 +93,12 @@ class Flow:
             raise TrainingError(
                 "epoch() must take its batches from `for batch in self.iter_batches()`."
             )
-        if not self._epoch_over and not self._stopping():  # an override broke out of its loop
+        if not self.epoch_is_over and not self._stopping():  # an override broke out of its loop
             self._trainer.optimizer_step()
-            self._epoch_over = self._has_trained = True
+            self.epoch_is_over = self._has_trained = True
             self._refuse_idle_epoch()
             self._serve()
-        if self._epoch_over:
+        if self.epoch_is_over:
             self._end_epoch()
         elif "stop" not in self._wanted and not self.limit_reached():
             raise Withdraw  # paused: post-epoch fires when the resumed run ends this epoch
@@ -146,11 +142,11 @@ class Flow:
         if self._engine.some_rank_may_ask:
             self._collect_requests()
         eventful = bool(self._wanted) or self.limit_reached()
-        self._epoch_over = self._feed.at_end(look_ahead=eventful) or "end_epoch" in self._wanted
+        self.epoch_is_over = self._feed.at_end(look_ahead=eventful) or "end_epoch" in self._wanted
         self._refuse_idle_epoch()
-        if eventful or self._epoch_over:
+        if eventful or self.epoch_is_over:
             self._serve(collected=True)
-        return self._epoch_over or self._stopping()
+        return self.epoch_is_over or self._stopping()
 
     def due_by_count(self) -> list[str]:
         config, step = self._config, self._state.global_step
@@ -204,7 +200,7 @@ class Flow:
                 self._served.add(action)
                 self._perform(action)
                 self._collect_requests()
-        if not (self._epoch_over and self._engine.in_epoch):
+        if not (self.epoch_is_over and self._engine.in_epoch):
             self._wanted -= set(INTERVALS)
             if self.signal and not self.limit_reached():
                 self._engine.saver.finish(self._trainer)
@@ -212,18 +208,18 @@ class Flow:
 
     def _next_action(self) -> str | None:
         config, wanted, in_epoch = self._config, self._wanted, self._engine.in_epoch
-        self._epoch_over |= "end_epoch" in wanted and self.reads_data
+        self.epoch_is_over |= "end_epoch" in wanted and self.reads_data
         is_set = {a: getattr(config, key) for a, key in INTERVALS.items() if self._is_allowed(a)}
-        if self._epoch_over:
+        if self.epoch_is_over:
             wanted.update(action for action, every in is_set.items() if every == "epoch")
-        last = "stop" in wanted or self.limit_reached(self._epoch_over and in_epoch)
+        last = "stop" in wanted or self.limit_reached(self.epoch_is_over and in_epoch)
         if last and self._has_trained:
             wanted.update(action for action in is_set.keys() - _SAVES if is_set[action])
             wanted.update(["export"] * config.export_at_end + ["save"] * config.save_at_end)
         if "pause" in wanted and self._has_trained:
             wanted.add("save")
         # At the end of an epoch, saves wait for post-epoch, so that they hold what it changes.
-        held_back = _SAVES if self._epoch_over and in_epoch else set()
+        held_back = _SAVES if self.epoch_is_over and in_epoch else set()
         return next((a for a in INTERVALS if a in wanted - self._served - held_back), None)
 
     def _perform(self, action: str) -> None:
@@ -231,7 +227,7 @@ class Flow:
         if action == "log":
             # Held back while an evaluation may add to it, so that a step is one line.
             engine.session.hold_records = "evaluate" in self._wanted
-            has_just_ended = self._epoch_over and not engine.in_epoch
+            has_just_ended = self.epoch_is_over and not engine.in_epoch
             trainer.log(self._records.take(self._state.epoch - has_just_ended))
             return
         ran = engine.ran[action]
@@ -255,7 +251,7 @@ class Flow:
         self._state.epoch_start_step = self._state.global_step
 
     def _refuse_idle_epoch(self) -> None:
-        if self._epoch_over and self._state.global_step == self._state.epoch_start_step:
+        if self.epoch_is_over and self._state.global_step == self._state.epoch_start_step:
             cause = (
                 "every update was skipped, overflowed in fp16 or had no weight. Check the "
                 "callbacks that raise Skip, the labels, and that step() calls self.backward(loss)"

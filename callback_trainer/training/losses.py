@@ -1,25 +1,23 @@
 """The default loss, and what a loss and a batch's weight must be."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from .data.batches import MAPPINGS
 from .errors import TrainingError
-
-_MAPPINGS = (dict, Mapping)  # the first is the quicker test
 
 
 def model_loss(model: nn.Module, batch: Any) -> Tensor:
     remedy = "Subclass Trainer and define loss(self, batch)"
-    if not isinstance(batch, _MAPPINGS):
+    if not isinstance(batch, MAPPINGS):
         raise TrainingError(
             f"The default loss calls model(**batch), but the batch is a {type(batch).__name__}. "
             f"{remedy}, or make each example a dict."
         )
     output = model(**batch)
-    loss = output.get("loss") if isinstance(output, _MAPPINGS) else getattr(output, "loss", None)
+    loss = output.get("loss") if isinstance(output, MAPPINGS) else getattr(output, "loss", None)
     if loss is None:
         if isinstance(output, Tensor) and not output.dim():
             return output

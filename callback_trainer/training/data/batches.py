@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 IGNORED_LABEL = -100
-_SEQUENCES, _MAPPINGS, _ARRAYS = (list, tuple), (dict, Mapping), (Tensor, np.ndarray)
+MAPPINGS = (dict, Mapping)  # the first is the quicker test
+_SEQUENCES, _ARRAYS = (list, tuple), (Tensor, np.ndarray)
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -77,7 +78,7 @@ def leading_sizes(batch: Any) -> list[int]:
     """The first dimension of each array in the batch."""
     if isinstance(batch, _SEQUENCES):
         items: Iterable[Any] = batch
-    elif isinstance(batch, _MAPPINGS):
+    elif isinstance(batch, MAPPINGS):
         items = batch.values()
     elif isinstance(batch, _ARRAYS):
         items = [batch]

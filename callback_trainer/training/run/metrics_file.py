@@ -10,9 +10,14 @@ from ...checkpoint.errors import writing
 from ..errors import TrainingError
 
 
+def plain_values(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """With tensors and NumPy values as Python's own."""
+    return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
+
+
 def plain_record(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """With tensors and NumPy values as Python's own, which JSON can hold."""
-    record = {str(k): v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
+    """As JSON can hold it."""
+    record = {str(key): value for key, value in plain_values(metrics).items()}
     for key, value in record.items():
         if type(value) not in (float, int, str):
             try:
