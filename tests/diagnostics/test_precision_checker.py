@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -301,3 +302,34 @@ def test_a_tensor_on_one_side_differs_and_unusable_input_is_code_2(capsys):
     np.save(min(Path("a/precision/rank-0/update-1").iterdir()), np.array([print], dtype=object))
     code, text = compare("a", "b")
     assert code == 2 and "not a plain array" in text
+
+
+def record_passes(path, x, layers):
+    model = nn.Sequential(*(nn.Identity() for _ in range(layers)))
+    with PrecisionChecker(model, path=path, save_tensors=True):
+        model(x)
+
+
+@pytest.mark.parametrize(
+    ("options", "code"), [([], 1), (["--atol", "0.02"], 0), (["--rtol", "0.02"], 0)]
+)
+def test_the_tolerances_decide(options, code):
+    record_passes("a", torch.tensor([1.0]), layers=1)
+    record_passes("b", torch.tensor([1.01]), layers=1)
+    assert main(["compare", "a", "b", *options]) == code
+
+
+def test_compare_holds_one_pair_of_tensors_at_a_time():
+    def peak(layers):
+        for side in "ab":
+            record_passes(f"{side}{layers}", torch.ones(250_000), layers)
+        tracemalloc.start()
+        try:
+            assert main(["compare", f"a{layers}", f"b{layers}"]) == 0
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # Ten more layers are twenty more pairs of 1 MB each.
+    few, many = peak(1), peak(11)
+    assert many > 2e6 and many - few < 1e6
