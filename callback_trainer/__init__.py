@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from .config.schema import TrainerConfig
     from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
     from .diagnostics.trace import trace_callbacks
+    from .errors import TrainingError
     from .integrations.trackers import Track
     from .tasks.causal_lm.config import CausalLMConfig
     from .tasks.causal_lm.trainer import CausalLMTrainer
     from .training.decorators import every, main_process_only, training_only
-    from .training.errors import TrainingError
     from .training.state import Control, TrainerState
     from .training.trainer import Trainer
 
@@ -56,7 +56,7 @@ _LAZY = {
     "config.recipes": ["build_trainer"],
     "config.schema": ["TrainerConfig"],
     "training.decorators": ["every", "main_process_only", "training_only"],
-    "training.errors": ["TrainingError"],
+    "errors": ["TrainingError"],
     "training.state": ["Control", "TrainerState"],
     "training.trainer": ["Trainer"],
 }

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..checkpoint.errors import writing
 from ..config.schema import Count, Positive
 from ..core.markers import Skip, priority
-from ..training.data.batches import map_tensors
-from ..training.errors import TrainingError
+from ..errors import TrainingError
+from ..tensors import map_tensors
 from ..training.trainer import Trainer
 from .base import CHECKED, PerTrainer, SavedFields
 

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
 from .errors import writing
 from .tensor_files import write_safetensors
 from .tree import dtype_named

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
 from .errors import writing
 from .folders import begin_folder, discarded_on_error, publish_folder
 from .manifest import Manifest, seal

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
 from .errors import CheckpointError
 from .manifest import Manifest
 from .store import Checkpoint, write_folder

@@ -13,7 +13,7 @@ from ..config.errors import ConfigError
 from ..config.imports import import_extra
 from ..core.errors import suggest
 from ..core.markers import priority
-from ..training.run.metrics_file import plain_values
+from ..metrics.records import plain_values
 from ..training.trainer import Trainer
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import transformers
 
+from ..metrics.records import plain_values
+from ..randomness import random_state, set_random_state
 from ..training.evaluation import metric_named
-from ..training.randomness import random_state, set_random_state
-from ..training.run.metrics_file import plain_values
 from ..training.trainer import Trainer
 from .transformers_arguments import training_arguments
 

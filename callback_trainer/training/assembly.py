@@ -18,15 +18,16 @@ from ..config.run_files import fresh_name
 from ..config.schema import TrainerConfig
 from ..core.errors import CallbackError
 from ..core.wrapper import is_overridden
-from . import evaluation, runtime
-from .data.batches import first_counted_label
-from .data.indexed import IndexedFeed
-from .data.stream import StreamFeed, has_own_iteration
+from ..data.batches import first_counted_label
+from ..data.indexed import IndexedFeed
+from ..data.stream import StreamFeed, has_own_iteration
+from ..distributed import runtime
+from ..randomness import derive_seed, seed_everything
+from . import evaluation
 from .engine import Engine
 from .hooks import attach_hooks
 from .optimizer_state import hyperparameters
 from .optimizers import check_optimizer, is_changed, needs_closure
-from .randomness import derive_seed, seed_everything
 from .state import Control, TrainerState
 
 if TYPE_CHECKING:

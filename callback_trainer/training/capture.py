@@ -11,8 +11,8 @@ from ..checkpoint.errors import CheckpointError
 from ..checkpoint.store import Contents
 from ..checkpoint.tree import Encoder
 from ..checkpoint.weights import model_state, plain_name
+from ..randomness import random_state
 from .optimizer_state import capture_optimizer
-from .randomness import random_state
 
 if TYPE_CHECKING:
     from .trainer import Trainer

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from ..config.schema import TrainerConfig
-from ..ranks import Ranks
-from .data.batches import IGNORED_LABEL, Mover, count_examples, leading_sizes
-from .data.feed import END, Feed
-from .errors import TrainingError
-from .meters import Meters, as_scalar
-from .parallel.replicated import Replicated
-from .precision import Precision
-from .run.console import Console
-from .run.metrics_file import plain_record
+from ..data.batches import IGNORED_LABEL, Mover, count_examples, leading_sizes
+from ..data.feed import END, Feed
+from ..distributed.ranks import Ranks
+from ..distributed.replicated import Replicated
+from ..errors import TrainingError
+from ..metrics.meters import Meters, as_scalar
+from ..metrics.records import plain_record
+from ..optimization.precision import Precision
+from ..run.console import Console
 from .saving import Saver
 from .state import TrainerState
 from .window import Closed, Window
@@ -156,7 +156,7 @@ class Engine:
 
 def _strategy(config: TrainerConfig, ranks: Ranks, device: torch.device) -> Replicated:
     if config.strategy == "fsdp" and ranks.size > 1:
-        from .parallel.sharded import Sharded
+        from ..distributed.sharded import Sharded
 
         return Sharded(ranks, device)
     return Replicated(ranks, device)

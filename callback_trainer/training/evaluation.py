@@ -11,10 +11,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..config.errors import ConfigError
 from ..core.errors import suggest
 from ..core.wrapper import is_overridden
-from .data.feed import END
-from .errors import TrainingError
+from ..data.feed import END
+from ..errors import TrainingError
+from ..metrics.meters import Meters, as_scalar
 from .losses import checked_weight
-from .meters import Meters, as_scalar
 
 if TYPE_CHECKING:
     from .trainer import Trainer

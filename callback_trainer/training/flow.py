@@ -7,15 +7,15 @@ from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..core.markers import Withdraw
+from ..data.feed import END, Feed
+from ..errors import TrainingError
 from . import evaluation
-from .data.feed import END, Feed
-from .errors import TrainingError
 from .log_records import LogRecords
 from .reentry import hold_state
 from .state import FLAGS
 
 if TYPE_CHECKING:
-    from .run.signals import Signals
+    from ..run.signals import Signals
     from .trainer import Trainer
 
 INTERVALS = {

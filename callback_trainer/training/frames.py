@@ -17,10 +17,10 @@ from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..core.markers import Withdraw
 from ..core.stage import Frames
+from ..randomness import preserved_randomness
 from . import updates
 from .assembly import own_config
 from .losses import checked_weight
-from .randomness import preserved_randomness
 from .run.session import Session
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .runtime import peak_memory_mb
+from ..distributed.runtime import peak_memory_mb
 
 if TYPE_CHECKING:
     from .engine import Engine

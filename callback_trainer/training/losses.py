@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .data.batches import MAPPINGS
-from .errors import TrainingError
+from ..data.batches import MAPPINGS
+from ..errors import TrainingError
 
 
 def model_loss(model: nn.Module, batch: Any) -> Tensor:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from ..randomness import random_state, set_random_state
 from .capture import stateful_callbacks
-from .randomness import random_state, set_random_state
 
 if TYPE_CHECKING:
     from .trainer import Trainer

@@ -15,10 +15,10 @@ from ..checkpoint.manifest import verify
 from ..checkpoint.store import Checkpoint
 from ..checkpoint.tree import Encoder, is_sharded
 from ..checkpoint.weights import check_model_fits, load_model, plain_name
+from ..metrics.meters import Meters
+from ..randomness import derive_seed, seed_everything, set_random_state
 from .capture import PROGRESS, comparable_config, stateful_callbacks, switches
-from .meters import Meters
 from .optimizer_state import check_optimizer_fits, restore_optimizer
-from .randomness import derive_seed, seed_everything, set_random_state
 
 if TYPE_CHECKING:
     from .trainer import Trainer

@@ -10,7 +10,7 @@ from ..checkpoint.folders import retain, set_aside_if_foreign, usual_folder
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.store import Staging, write_checkpoint
 from ..checkpoint.weights import write_export
-from ..ranks import Ranks
+from ..distributed.ranks import Ranks
 from .capture import capture, relative_to_run
 
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ from ..config.schema import TrainerConfig
 from ..core.mixin import CallbackMixin
 from ..core.stage import Frames
 from ..core.wrapper import callback_wrapper
+from ..data.loaders import make_loader
 from . import assembly, evaluation, resuming
-from .data.loaders import make_loader
 from .engine import Engine
 from .frames import frames_for
 from .losses import check_loss, model_loss

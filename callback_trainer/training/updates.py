@@ -9,8 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 from ..core.markers import Withdraw
-from .data.batches import count_examples
-from .errors import TrainingError
+from ..data.batches import count_examples
+from ..errors import TrainingError
 from .losses import check_loss, checked_weight
 from .optimizers import parameters_of
 from .window import clip

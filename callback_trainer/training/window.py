@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ranks import Ranks
-from .parallel.replicated import Replicated, scale_gradients
-from .precision import Precision
+from ..distributed.ranks import Ranks
+from ..distributed.replicated import Replicated, scale_gradients
+from ..optimization.precision import Precision
 
 
 class Closed(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 from support import Augmented, Linear, Weight, config, floats, linear, points, regression, weights
 from torch.utils import data
 
-from callback_trainer.training.data.batches import Mover
-from callback_trainer.training.runtime import choose_device
+from callback_trainer.data.batches import Mover
+from callback_trainer.distributed.runtime import choose_device
 
 
 def batches_seen(dataset, **settings):

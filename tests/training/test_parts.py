@@ -270,7 +270,7 @@ def test_a_launchers_precision_is_adopted(monkeypatch):
 
 
 def test_a_gpu_without_bf16_is_refused(monkeypatch):
-    from callback_trainer.training.precision import Precision
+    from callback_trainer.optimization.precision import Precision
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda emulated: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Old GPU")

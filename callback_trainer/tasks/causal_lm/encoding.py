@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...training.data.batches import IGNORED_LABEL
+from ...data.batches import IGNORED_LABEL
 from .rows import DataError, is_blank, where_is
 
 _MARK = "\ue000answer\ue000"

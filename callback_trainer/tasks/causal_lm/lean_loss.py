@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...training.data.batches import IGNORED_LABEL
+from ...data.batches import IGNORED_LABEL
 
 # What one more pass costs, in tokens. A GPU has idle time to fill first, and under FSDP each
 # pass gathers every weight again.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ...training.data.batches import IGNORED_LABEL
+from ...data.batches import IGNORED_LABEL
 from .encoding import Example
 from .rows import DataError
 

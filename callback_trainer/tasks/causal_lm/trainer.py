@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from ...config.errors import ConfigError
 from ...config.imports import import_extra
 from ...core.wrapper import callback_wrapper
-from ...training.data.batches import IGNORED_LABEL
-from ...training.data.loaders import make_loader
+from ...data.batches import IGNORED_LABEL
+from ...data.loaders import make_loader
 from ...training.trainer import Trainer
 from .config import CausalLMConfig
 from .encoding import Example, encode_rows

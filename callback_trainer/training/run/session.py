@@ -12,18 +12,18 @@ from ...checkpoint.folders import set_aside
 from ...config.errors import ConfigError
 from ...config.run_files import CONFIG, LOG, METRICS
 from ...core.errors import UserError
+from ...errors import TrainingError
+from ...run.failures import Failure, FailureRelay, describe
+from ...run.lock import locked
+from ...run.signals import Signals
 from .. import resuming
 from ..assembly import refuse_late_changes
 from ..capture import check_storable, switches
-from ..errors import TrainingError
 from ..flow import Flow, Interrupted
 from ..optimizers import Schedule, parameters_of
 from ..updates import clear_gradients
-from .failures import Failure, FailureRelay, describe
-from .lock import locked
 from .metrics_file import MetricsFile
 from .result_file import ResultFile
-from .signals import Signals
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from loguru import logger
 from tqdm import tqdm
 
-from ...checkpoint.errors import writing
+from ..checkpoint.errors import writing
 
 _NOT_SHOWN = ("step", "epoch", "samples_per_second", "peak_memory_mb")
 _ERASE_LINE = b"\r\x1b[K"

@@ -1,8 +1,7 @@
 """Batches of any nesting: moving them to the device, and counting what is in them."""
 
-import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,29 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from ..tensors import map_tensors
+
 IGNORED_LABEL = -100
 MAPPINGS = (dict, Mapping)  # the first is the quicker test
 _SEQUENCES, _ARRAYS = (list, tuple), (Tensor, np.ndarray)
-
-
-def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
-    """A copy of the batch with `function` applied to everything that has a `to` method."""
-    if isinstance(batch, Mapping):
-        mapped: Any = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, value in batch.items():
-            mapped[key] = map_tensors(function, value)
-        return mapped
-    if hasattr(batch, "to"):
-        return function(batch)
-    if isinstance(batch, tuple | list):
-        items = [map_tensors(function, item) for item in batch]
-        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        mapped = copy.copy(batch)
-        for name in (field.name for field in dataclasses.fields(batch)):
-            object.__setattr__(mapped, name, map_tensors(function, getattr(batch, name)))
-        return mapped
-    return batch
 
 
 class Mover:

@@ -5,8 +5,8 @@ from typing import Any, Final
 
 from torch.utils.data import DataLoader
 
-from ...config.schema import TrainerConfig
-from ...ranks import Ranks
+from ..config.schema import TrainerConfig
+from ..distributed.ranks import Ranks
 
 END: Final = object()
 

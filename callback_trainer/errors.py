@@ -1,6 +1,6 @@
 """Errors in a run."""
 
-from ..core.errors import UserError
+from .core.errors import UserError
 
 
 class TrainingError(UserError):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .core.errors import UserError
+from ..core.errors import UserError
 
 T = TypeVar("T")
 Rows = list[list[float]]
@@ -44,6 +44,8 @@ class Ranks:
         connected = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if connected else 0
         self.size = dist.get_world_size() if connected else 1
+        self.data_rank, self.data_size = self.rank, self.size
+        """Which share of the data this process reads, and how many shares there are."""
         self.is_main = self.rank == 0
         self.group = _gloo_group(purpose, dist.group.WORLD) if self.size > 1 else None
         self.mediator: Callable[[str, Sequence[float]], Rows] | None = None

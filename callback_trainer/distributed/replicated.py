@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...config.errors import ConfigError
-from ...ranks import Ranks
+from ..config.errors import ConfigError
+from .ranks import Ranks
 
 _BUCKET_BYTES = 32 << 20
 

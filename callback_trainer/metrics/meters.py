@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ranks import Ranks
-from .errors import TrainingError
+from ..distributed.ranks import Ranks
+from ..errors import TrainingError
 
 Totals = dict[str, list[float]]
 """For each name, the weighted sum and the sum of weights."""

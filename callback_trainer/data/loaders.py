@@ -14,8 +14,8 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ...config.errors import ConfigError
-from ...config.schema import TrainerConfig
+from ..config.errors import ConfigError
+from ..config.schema import TrainerConfig
 from ..randomness import derive_seed
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ...checkpoint.errors import CheckpointError
-from ...config.errors import ConfigError
-from ...config.schema import TrainerConfig
-from ...ranks import Ranks
+from ..checkpoint.errors import CheckpointError
+from ..config.errors import ConfigError
+from ..config.schema import TrainerConfig
+from ..distributed.ranks import Ranks
 from ..randomness import derive_seed, seeded
 from .feed import END, Feed
 from .loaders import PlainIterable

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..config.errors import ConfigError
-from .errors import TrainingError
+from ..errors import TrainingError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SMALLEST_SCALE = 2.0**-24

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...ranks import Ranks, Rows, place_tag
-from ..data.batches import map_tensors
 from ..randomness import preserved_randomness
+from ..tensors import map_tensors
+from .ranks import Ranks, Rows, place_tag
 
 FORWARD, BACKWARD = "a forward pass", "a backward pass"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ...checkpoint.errors import CheckpointError, writing
+from ..checkpoint.errors import CheckpointError, writing
 
 
 @contextlib.contextmanager

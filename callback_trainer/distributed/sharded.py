@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from ...config.errors import ConfigError
+from ..config.errors import ConfigError
 from .lockstep import Lockstep
 from .replicated import Replicated, scale_gradients
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ...config.errors import ConfigError
+from ..config.errors import ConfigError
 from ..randomness import derive_seed, seeded
 from .loaders import Shuffled
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from ...config.errors import ConfigError
-from ...config.schema import TrainerConfig
-from ...ranks import Ranks
+from ..config.errors import ConfigError
+from ..config.schema import TrainerConfig
+from ..distributed.ranks import Ranks
 from ..randomness import derive_seed, random_state, same_random_state, seeded
 from .batches import quick_collate
 from .feed import END, Feed

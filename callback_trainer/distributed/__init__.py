@@ -1,0 +1,1 @@
+"""Who the processes are, how they agree, and how they share a model."""

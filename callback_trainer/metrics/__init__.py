@@ -1,0 +1,1 @@
+"""Meters, records, collected outputs, and which value is best."""

@@ -1,0 +1,1 @@
+"""From losses to new weights: accumulation, optimizers, schedules, precision and clipping."""

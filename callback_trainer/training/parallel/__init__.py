@@ -1,1 +1,0 @@
-"""How the model and its gradients are spread over processes."""
