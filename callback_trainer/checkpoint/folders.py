@@ -106,16 +106,18 @@ def tidy(run: Path) -> None:
 def retain(
     run: Path, kind: str, up_to: int, keep: int, spare: Path | None, warn: Callable[[str], None]
 ) -> None:
-    """Delete all but the newest `keep` folders up to step `up_to`, and `spare`."""
-    ours = [
-        path
+    """Delete folders up to step `up_to`, but the newest `keep`, the newest finite, and `spare`."""
+    ours = {
+        path: found
         for step, path in saved_folders(run, kind)
         if step <= up_to
         and (found := own_manifest(path))
         and (found.kind, found.step) == (kind, step)
-    ]
-    for path in ours[:-keep]:
-        if spare is None or path.resolve() != spare.resolve():
+    }
+    finite = [path for path, found in ours.items() if found.finite is not False]
+    spared = {path.resolve() for path in [*finite[-1:], spare] if path is not None}
+    for path in list(ours)[:-keep]:
+        if path.resolve() not in spared:
             try:
                 # Renamed first, so that no folder is ever seen half deleted.
                 shutil.rmtree(path.rename(_beside(path, "deleted")))

@@ -11,16 +11,19 @@ from typing import Any
 from .errors import CheckpointError, DamagedCheckpoint
 
 FORMAT = "callback_trainer"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a saved folder is. `finite` is `None` where nobody has judged, as in version 1."""
+
     kind: str
     step: int
     metrics: dict[str, float]
     files: dict[str, dict[str, int]]
+    finite: bool | None = None
 
     def write(self, folder: Path) -> None:
         content = asdict(self)
@@ -45,7 +48,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{file} has format version {version}, which is newer than this release reads "
                 f"({FORMAT_VERSION}). Upgrade callback_trainer."
             )
-        if (name, version, content.pop("crc32")) == (FORMAT, FORMAT_VERSION, _own_crc(content)):
+        if name == FORMAT and version >= 1 and content.pop("crc32") == _own_crc(content):
             return Manifest(**content)
     except CheckpointError:
         raise

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 
 from ..distributed.ranks import Ranks
 from .errors import writing
@@ -142,3 +143,17 @@ class Checkpoint:
         if like is not None and like.shape == self.shape(key):
             return torch.empty_like(like, dtype=dtype)
         return torch.empty(self.shape(key), dtype=dtype, device="cpu")
+
+
+def holds_nan(folder: Path) -> bool:
+    """Whether the model or the optimizer in a verified checkpoint has a NaN.
+
+    Version 1 does not record this. Infinities do not count, because masks are made of them.
+    """
+    checkpoint = Checkpoint(folder, rank=0)
+    for key in tensor_keys([checkpoint.shared["model"], checkpoint.shared["optimizer"]]):
+        for chunk in checkpoint.index[key]["chunks"]:
+            with safe_open(folder / Path(chunk["file"]).name, framework="pt") as file:
+                if file.get_tensor(key).isnan().any():
+                    return True
+    return False
