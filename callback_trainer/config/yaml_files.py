@@ -1,5 +1,6 @@
 """Reading and writing recipes: YAML's safe subset, with YAML 1.2's idea of numbers and flags."""
 
+import json
 import re
 from collections.abc import Hashable
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 import yaml
 
 from .errors import ConfigError
-from .text import detect_encoding
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -128,7 +128,7 @@ def read_yaml(path: Path) -> tuple[Any, dict[str, int]]:
             f"{path} is over 1 MB. A recipe holds settings; put data in its own file."
         )
     try:
-        text = data.decode(detect_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None

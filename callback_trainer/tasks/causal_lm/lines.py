@@ -1,19 +1,20 @@
 """Reading a text file in bounded pieces, in whichever Unicode encoding it was saved."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...config.text import detect_encoding
 from .rows import MAX_ROW_CHARACTERS, DataError, too_long
 
-_NOT_TEXT = re.compile("[\udc80-\udcff]")
+# Bytes that did not decode, and the line break of UTF-16 that was read in the wrong byte order.
+_NOT_TEXT = re.compile("[\udc80-\udcff\u0a00]")
 
 
 def read_pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
     """Lines with their numbers, ending in `\\n` whatever the file has; longer ones in pieces."""
     with path.open("rb") as raw:
-        encoding = detect_encoding(raw.read(200))
+        encoding = json.detect_encoding(raw.read(4))
     number, at_start = 1, True
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         while True:
@@ -24,7 +25,10 @@ def read_pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
             if not piece:
                 return
             if "\x00" in piece:
-                raise DataError(f"{path}, line {number}: there is a NUL character. Remove it.")
+                raise DataError(
+                    f"{path}, line {number}: there is a NUL character. Remove it, or save the "
+                    "file as UTF-8."
+                )
             if _NOT_TEXT.search(piece):
                 raise DataError(
                     f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8."

@@ -9,13 +9,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from ...config.errors import ConfigError
 from ...config.imports import import_extra
 from ...core.wrapper import callback_wrapper
 from ...data.batches import IGNORED_LABEL
-from ...data.loaders import make_loader
 from ...training.trainer import Trainer
 from .config import CausalLMConfig
 from .encoding import Example, encode_rows
@@ -79,12 +78,13 @@ class CausalLMTrainer(Trainer):
         return self._datasets().get(split) if given is None else given
 
     def create_dataloader(self, dataset: Any, split: str) -> DataLoader[Any]:
-        padding = self.tokenizer.pad_token_id
-        pad = functools.partial(
-            pad_batch, padding=self.tokenizer.eos_token_id if padding is None else padding
-        )
-        stock = None if isinstance(dataset, DataLoader) else pad
-        return make_loader(dataset, split, self.config, self._engine.given.collate_fn or stock)
+        loader = super().create_dataloader(dataset, split)
+        if loader is not dataset and loader.collate_fn is default_collate:
+            padding = self.tokenizer.pad_token_id
+            loader.collate_fn = functools.partial(
+                pad_batch, padding=self.tokenizer.eos_token_id if padding is None else padding
+            )
+        return loader
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         return int((self.on_host(batch["labels"])[:, 1:] != IGNORED_LABEL).sum())
