@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from .errors import CheckpointError
+from .sparse import describe_sparse, is_sparse, rebuild_sparse
 
 _TAG = "__type__"
 _COLLECTIONS: dict[str, Any] = {
@@ -25,7 +26,7 @@ _MAPPINGS: dict[str, Any] = {
 _FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (int, float, str, list, dict, set)}
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
+def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")  # a DTensor; importing that class takes long
 
 
@@ -42,9 +43,8 @@ class Encoder:
         if value is None or kind in (bool, int, float, str):
             return value
         if isinstance(value, torch.Tensor):
-            if value.is_sparse:
-                dense = self.encode(value.to_dense(), path)
-                return _tagged("sparse", [dense, value.sparse_dim()])
+            if is_sparse(value):
+                return _tagged("sparse_parts", self.encode(describe_sparse(value), path))
             _refuse_exotic(value, path)
             return _tagged("tensor", [self._keep(value, path), value.device.type != "cpu"])
         if kind is dict and _TAG not in value and all(type(key) is str for key in value):
@@ -122,6 +122,16 @@ def tensor_key(encoded: Any) -> str | None:
     )
 
 
+def stored_shape(
+    encoded: Any, shape_of: Callable[[str], tuple[int, ...]]
+) -> tuple[int, ...] | None:
+    """The shape of an encoded tensor, sparse or not; `None` for any other value."""
+    kind = encoded.get(_TAG) if isinstance(encoded, dict) else None
+    if kind == "sparse_parts":
+        return tuple(encoded["value"]["shape"])
+    return shape_of(tensor_keys(encoded)[0]) if kind in ("tensor", "sparse") else None
+
+
 def tensor_keys(encoded: Any) -> list[str]:
     if key := tensor_key(encoded):
         return [key]
@@ -156,7 +166,8 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
-    "sparse": lambda value: value[0].to_sparse(value[1]),
+    "sparse": lambda value: value[0].to_sparse(value[1]),  # version 1
+    "sparse_parts": rebuild_sparse,
     "defaultdict": lambda value: collections.defaultdict(_FACTORIES[value[0]], value[1]),
     "deque": lambda value: collections.deque(*value),
     "numpy": lambda value: _array(*value),

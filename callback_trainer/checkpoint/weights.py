@@ -8,22 +8,82 @@ from safetensors import SafetensorError
 from torch import nn
 
 from ..distributed.ranks import Ranks
+from .buffers import ResizedBuffers
 from .errors import CheckpointError
+from .frozen_base import FrozenBase, base_keys
 from .manifest import Manifest
+from .names import plain_name as plain_name
+from .sparse import is_sparse, sparse_parts
 from .store import Checkpoint, write_folder
 from .tensor_files import as_os_error, write_safetensors
-from .tree import is_sharded, tensor_key
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+from .tree import is_sharded, stored_shape, tensor_key
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
     # With keep_vars, tied weights are the same object, and so are stored once.
     return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+class ModelWeights:
+    """A model's part of checkpoints. Make it once, on every rank, from the model as built.
+
+    `rebuilt` says that the trainer built the model, and so will build the same one again.
+    """
+
+    def __init__(self, model: nn.Module, ranks: Ranks, rebuilt: bool) -> None:
+        self._model = model
+        self._buffers = ResizedBuffers(model)
+        state = model_state(model)
+        base = {name: state[name] for name in map(plain_name, base_keys(model, rebuilt))}
+        self._base = FrozenBase(base, ranks)
+
+    def capture(self) -> dict[str, Any]:
+        """Entries for the state that all ranks share. Every rank must call this."""
+        state = model_state(self._model)
+        base = self._base.unchanged(state)
+        stored = {name: value for name, value in state.items() if name not in base}
+        return {"model": stored, "base": base, "resized": self._buffers.names()}
+
+    def before_update(self) -> None:
+        """Keeps earlier checkpoints loadable when a part of the base has been unfrozen."""
+        self._base.keep_unfrozen()
+
+    def check_fits(self, checkpoint: Checkpoint) -> None:
+        """Refuse a checkpoint of another model. It changes nothing; every rank must call it."""
+        ours, saved = model_state(self._model), checkpoint.shared["model"]
+        base, replaced = checkpoint.shared.get("base", {}), self._buffers.to_replace(checkpoint)
+        theirs = saved | base
+        problems = [f"it lacks {n}" for n in ours if n not in theirs and n not in replaced]
+        problems += [f"the model lacks {n}" for n in theirs if n not in ours and n not in replaced]
+        for name in (name for name in ours if name in saved and name not in replaced):
+            there = stored_shape(saved[name], checkpoint.shape)
+            if there is not None and there != (here := tuple(ours[name].shape)):
+                problems.append(f"{name} has shape {there} there and {here} here")
+        if problems:
+            more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+            raise CheckpointError(
+                f"{checkpoint.folder} is a checkpoint of another model: {'; '.join(problems[:3])}"
+                f"{more}. Build the model as it was then, or choose another output_dir."
+            )
+        if base:
+            self._base.check(base, ours, checkpoint.folder)
+
+    def load(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        """Restore a checkpoint that has passed `check_fits`."""
+        saved, base = checkpoint.shared["model"], checkpoint.shared.get("base", {})
+        self._base.before_load(base, model_state(self._model))
+        self._buffers.replace(checkpoint, device)
+        state = self._model.state_dict()
+        names = {key: plain_name(key) for key in state if plain_name(key) in saved}
+        into = {at: state[key] for key, name in names.items() if (at := tensor_key(saved[name]))}
+        loaded = checkpoint.load(saved, device, into=into)
+        for name, tensor in model_state(self._model).items():
+            if name in saved and is_sparse(tensor):
+                with torch.no_grad():  # it may have had another number of entries
+                    tensor.resize_as_sparse_(loaded[name])
+        state.update({key: loaded[name] for key, name in names.items()})
+        # For modules with hooks or extra state. Not strict: quantised layers refuse their own keys.
+        self._model.load_state_dict(state, strict=False)
 
 
 def check_model_fits(model: nn.Module, checkpoint: Checkpoint) -> None:
@@ -55,9 +115,14 @@ def write_export(
     destination: Path, label: Manifest, model: Any, tokenizer: Any, ranks: Ranks
 ) -> None:
     """Hugging Face's format where the model has it, else `model.safetensors`."""
-    weights, gathered = {}, {}
+    weights: dict[str, torch.Tensor] = {}
+    gathered = {}
     for name, value in model_state(model).items():
-        if isinstance(value, torch.Tensor):
+        if is_sparse(value):  # safetensors has no sparse tensors
+            coordinates = value.detach().cpu().to_sparse_coo().coalesce()
+            parts = sparse_parts(coordinates) | {"size": torch.tensor(value.shape)}
+            weights |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        elif isinstance(value, torch.Tensor):
             if id(value) not in gathered:  # tied weights stay tied
                 whole = value.full_tensor() if is_sharded(value) else value  # type: ignore[attr-defined]
                 gathered[id(value)] = whole.detach().cpu() if ranks.is_main else torch.empty(0)

@@ -202,13 +202,13 @@ def test_state_that_cannot_be_stored_is_named_before_training_starts():
     assert trainer.global_step == 0
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize(
     ("make", "problem"),
     [
         (threading.Lock, "is a lock"),
         (lambda: torch.ones(1, dtype=torch.uint8).view(torch.uint4), "has the dtype torch.uint4"),
-        (lambda: torch.eye(2).to_sparse_csr(), "has the layout torch.sparse_csr"),
+        (lambda: torch.nested.nested_tensor([torch.ones(1)]), "is nested"),
         (lambda: torch.ones(1, device="meta"), "is on the meta device"),
     ],
 )
