@@ -1,0 +1,135 @@
+"""One run in a tracker. accelerate starts and feeds it; going on and failing are added here."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from accelerate import tracking
+
+Outcome = Literal["finished", "interrupted", "failed"]
+
+
+class TrackerRun:
+    """Any of accelerate's trackers. `earlier_id` is that of the run to go on with at `step`."""
+
+    def __init__(
+        self,
+        name: str,
+        project: str | None,
+        options: Mapping[str, Any],
+        folder: Path,
+        step: int,
+        earlier_id: str | None,
+    ) -> None:
+        cls = tracking.LOGGER_TYPE_TO_CLASS[name]
+        options = self._defaults(options, step, earlier_id) | dict(options)
+        if cls.requires_logging_directory:
+            self.tracker = cls(project or name, **{"logging_dir": folder} | options)
+        else:
+            self.tracker = cls(project or "callback_trainer", **options)
+        self.tracker.start()
+
+    def _defaults(
+        self, options: Mapping[str, Any], step: int, earlier_id: str | None
+    ) -> dict[str, Any]:
+        return {}
+
+    @property
+    def id(self) -> str | None:
+        """What a later `train()` needs in order to go on with this run."""
+        return None
+
+    def store_settings(self, settings: dict[str, Any]) -> None:
+        self.tracker.store_init_configuration(settings)
+
+    def log(self, values: dict[str, Any], step: int) -> None:
+        self.tracker.log(values, step=step)
+
+    def went_back(self, step: int) -> None:
+        """What was logged after `step` no longer counts."""
+
+    def finish(self, outcome: Outcome) -> None:
+        self.tracker.finish()
+
+
+class TensorBoardRun(TrackerRun):
+    def _defaults(
+        self, options: Mapping[str, Any], step: int, earlier_id: str | None
+    ) -> dict[str, Any]:
+        # This hides what a killed run wrote after its last checkpoint.
+        return {"purge_step": step + 1 if step else 0}
+
+    def went_back(self, step: int) -> None:
+        writer = self.tracker.writer
+        writer.close()  # it opens a new file for the next value, and starts that with the purge
+        writer.purge_step = step + 1
+
+
+class WandbRun(TrackerRun):
+    def _defaults(
+        self, options: Mapping[str, Any], step: int, earlier_id: str | None
+    ) -> dict[str, Any]:
+        if earlier_id is None or options.keys() & {"resume_from", "fork_from"}:
+            return {}
+        return {"id": earlier_id, "resume": "allow"}
+
+    @property
+    def id(self) -> str:
+        return str(self.tracker.run.id)
+
+    def store_settings(self, settings: dict[str, Any]) -> None:
+        super().store_settings(settings)
+        self.tracker.run.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, Any], step: int) -> None:
+        # wandb drops what is logged for a step that it has passed, as after going back.
+        row = step if step >= self.tracker.run.step else None
+        self.tracker.log(values | {"global_step": step}, step=row)
+
+    def finish(self, outcome: Outcome) -> None:
+        self.tracker.run.finish(exit_code={"finished": 0, "failed": 1, "interrupted": 255}[outcome])
+
+
+class MLflowRun(TrackerRun):
+    def _defaults(
+        self, options: Mapping[str, Any], step: int, earlier_id: str | None
+    ) -> dict[str, Any]:
+        import mlflow
+
+        if earlier_id is None:
+            return {}
+        try:
+            stage = mlflow.get_run(earlier_id).info.lifecycle_stage
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return {}
+        return {"run_id": earlier_id} if stage == "active" else {}
+
+    @property
+    def id(self) -> str:
+        return str(self.tracker.active_run.info.run_id)
+
+    def store_settings(self, settings: dict[str, Any]) -> None:
+        import mlflow
+
+        # mlflow refuses a second value for a parameter, so one that changed becomes a tag.
+        known = self.tracker.active_run.data.params
+        super().store_settings({k: v for k, v in settings.items() if k not in known})
+        changed = {k: v for k, v in settings.items() if known.get(k, str(v)) != str(v)}
+        mlflow.set_tags({f"resumed.{key}": value for key, value in changed.items()})
+
+    def finish(self, outcome: Outcome) -> None:
+        import mlflow
+
+        mlflow.end_run(
+            {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}[outcome]
+        )
+
+
+RUNS: dict[type, type[TrackerRun]] = {
+    tracking.TensorBoardTracker: TensorBoardRun,
+    tracking.WandBTracker: WandbRun,
+    tracking.MLflowTracker: MLflowRun,
+}
+"""By accelerate's class, since a user can register another under the same name."""
