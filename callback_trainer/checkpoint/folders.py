@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ..config.run_files import refuse_url
 from .errors import CheckpointError, DamagedCheckpoint, writing
 from .manifest import MANIFEST, Manifest, read_manifest, sync
 
@@ -46,6 +47,7 @@ def _beside(folder: Path, state: str) -> Path:
 
 def begin_folder(destination: Path) -> Path:
     """An empty folder to fill, which `publish_folder` will turn into `destination`."""
+    refuse_url(destination)
     partial = _beside(destination, "partial")
     with writing(destination):
         if destination.exists() and not _may_replace(destination):

@@ -1,5 +1,7 @@
 """`manifest.json`: a saved folder's kind, step, format version and checksums."""
 
+import contextlib
+import errno
 import json
 import os
 import zlib
@@ -8,11 +10,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..config.run_files import refuse_url
 from .errors import CheckpointError, DamagedCheckpoint
 
 FORMAT = "callback_trainer"
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+_NO_FSYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
+"""What network and FUSE mounts answer when they cannot flush a folder, or anything."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ def _own_crc(content: dict[str, Any]) -> int:
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST
     if not folder.is_dir():
+        refuse_url(folder)
         raise CheckpointError(f"{folder} is no checkpoint: there is no such folder.")
     try:
         content = json.loads(file.read_bytes())
@@ -59,7 +65,7 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {file}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise DamagedCheckpoint(f"{file} is damaged.")
 
@@ -86,7 +92,9 @@ def seal(files: list[Path], folder: Path) -> dict[str, dict[str, int]]:
     with ThreadPoolExecutor(1) as pool:
         checksums = pool.map(_crc, files)
         for file in files:
-            file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+            # safetensors makes its files private. Some mounts have no modes to change.
+            with contextlib.suppress(OSError):
+                file.chmod(folder.stat().st_mode & 0o666)
             sync(file)
         return {
             file.relative_to(folder).as_posix(): {"bytes": file.stat().st_size, "crc32": checksum}
@@ -95,11 +103,15 @@ def seal(files: list[Path], folder: Path) -> dict[str, dict[str, int]]:
 
 
 def sync(path: Path) -> None:
+    """Make a file or a folder's entries durable, as far as the file system can."""
     if os.name == "nt" and path.is_dir():
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_FSYNC:
+            raise
     finally:
         os.close(descriptor)
 

@@ -2,16 +2,14 @@
 
 import argparse
 import json
-import os
-import socket
 import time
 from pathlib import Path
 from typing import Any
 
-from ..config.run_files import RESULT
-from ..core.errors import UserError
+from ..config.run_files import RESULT, is_live
+from ..core.errors import UserError, one_line, shortened
 
-_SILENT_SECONDS = 60
+_LONGEST_ERROR = 1_000
 
 
 def show_status(arguments: argparse.Namespace) -> None:
@@ -20,10 +18,10 @@ def show_status(arguments: argparse.Namespace) -> None:
         lines = _describe(json.loads(file.read_bytes()))
     except OSError:
         raise UserError(f"{arguments.run} is no run folder: it has no {RESULT}.") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise UserError(f"{file} is damaged. The next train() there writes it again.") from None
     for name, text in lines.items():
-        print(f"{name:<11}{text}")
+        print(f"{name:<11}{one_line(text)}")
 
 
 def _describe(result: dict[str, Any]) -> dict[str, str]:
@@ -33,7 +31,8 @@ def _describe(result: dict[str, Any]) -> dict[str, str]:
         "step": f"{result['global_step']}" + (f" of {total}" if total else ""),
     }
     if error:
-        lines["error"] = f"rank {error['rank']}: {error['type']}: {error['message']}"
+        message = shortened(error["message"], _LONGEST_ERROR)
+        lines["error"] = f"rank {error['rank']}: {error['type']}: {message}"
     if metrics := {k: v for k, v in result["metrics"].items() if k != "step"}:
         lines["metrics"] = _listed(metrics)
     folders = {
@@ -52,21 +51,10 @@ def _describe(result: dict[str, Any]) -> dict[str, str]:
 def _status(result: dict[str, Any]) -> str:
     if result["status"] != "running":
         return str(result["status"])
-    silence = time.time() - result["heartbeat"]
-    gone = result["host"] == socket.gethostname() and not _is_alive(result["pid"])
-    if gone or silence > _SILENT_SECONDS:
+    if not is_live(result):
+        silence = time.time() - result["heartbeat"]
         return f"killed (last heard from {silence:.0f} s ago; train again to resume)"
     return f"running (process {result['pid']} on {result['host']})"
-
-
-def _is_alive(pid: int) -> bool:
-    if os.name != "posix":  # there, signal 0 would be Ctrl-C
-        return True
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True
 
 
 def _listed(metrics: dict[str, Any]) -> str:

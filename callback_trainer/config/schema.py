@@ -1,15 +1,16 @@
 """`TrainerConfig`. docs/config.md explains each key."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from ..core.errors import suggest
 from .callback_specs import Spec, normalise_spec
 from .devices import parse_device
 from .hooks import HooksConfig
-from .settings import Settings, recipe_folder
+from .settings import LocalPath, Settings, local_path, recipe_folder
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -22,7 +23,7 @@ def _interval(value: Any) -> Any:
     word = str(value).strip().lower()
     if word in ("none", "null", "epoch"):
         return word if word == "epoch" else None
-    if word.removesuffix(".0").isdecimal() and int(float(word)) > 0:
+    if word.removesuffix(".0").isdecimal() and 0 < float(word) < math.inf:
         return int(float(word))
     raise ValueError(f"Use a positive count of updates, 'epoch', or null for never, not {value!r}.")
 
@@ -36,7 +37,7 @@ Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 class TrainerConfig(Settings):
     """A trainer's settings. Subclass it to add your own."""
 
-    output_dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    output_dir: LocalPath | None = None
     epochs: Positive | None = None
     max_steps: Positive | None = None
 
@@ -107,7 +108,7 @@ class TrainerConfig(Settings):
             return "auto"
         if value is not False and not isinstance(value, str | Path):
             raise ValueError(f"Use 'auto', false or a checkpoint's path, not {value!r}.")
-        return value and Path(value).expanduser()
+        return value and local_path(Path(value))
 
     @field_validator("callbacks", mode="before")
     @classmethod

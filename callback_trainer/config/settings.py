@@ -8,13 +8,17 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
-from ..core.errors import suggest
+from ..core.errors import shortened, suggest
+from .run_files import refuse_url
 
 
 class Settings(BaseModel):
     """Rejects unknown keys and suggests the closest, also on assignment."""
 
-    model_config = ConfigDict(extra="forbid", validate_assignment=True, protected_namespaces=())
+    # The input is hidden, since pydantic would show a whole recipe, with any credentials.
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, protected_namespaces=(), hide_input_in_errors=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -35,8 +39,8 @@ class Settings(BaseModel):
     def _check_key(cls, key: Any) -> None:
         if key not in cls.model_fields:
             advice = suggest(str(key), cls.model_fields)
-            context = {"key": str(key), "advice": advice}
-            raise PydanticCustomError("unknown_key", "Unknown key '{key}'. {advice}", context)
+            context = {"key": str(key), "shown": repr(shortened(str(key))), "advice": advice}
+            raise PydanticCustomError("unknown_key", "Unknown key {shown}. {advice}", context)
 
     @classmethod
     def types_of(cls, key: str) -> set[Any]:
@@ -65,3 +69,12 @@ def _find_input(path: Path, info: ValidationInfo) -> Path:
 
 InputPath = Annotated[Path, AfterValidator(_find_input)]
 """A file to read: looked for beside the recipe, then in the working directory."""
+
+
+def local_path(path: Path) -> Path:
+    refuse_url(path)
+    return path.expanduser()
+
+
+LocalPath = Annotated[Path, AfterValidator(local_path)]
+"""A place on a file system, and not a URL."""

@@ -39,6 +39,8 @@ class _Loader(yaml.SafeLoader):
             self.values += self.expanded.get(id(node), (MAX_VALUES + 1, 0))[0]
         else:
             self.values += 1
+            if isinstance(node, yaml.ScalarNode):  # long text counts as many values
+                self.values += len(node.value) // 100
             below = max((self.expanded[id(child)][1] for child in _children(node)), default=0)
             self.expanded[id(node)] = (self.values - before, below + 1)
         self.depth -= 1

@@ -46,7 +46,9 @@ def worker_loader(loader: DataLoader[Any], seed: int, **order: Any) -> DataLoade
 def _start_worker(user_init: Any, worker: int) -> None:
     # Terminals and schedulers signal every process of a job, and the trainer needs its
     # workers in order to finish the update. Only the trainer's own SIGTERM may end one.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGHUP", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_obey_parent_only, args=(os.getppid(),), daemon=True).start()

@@ -1,7 +1,9 @@
 """Lines for people: on the terminal beside a progress bar, and in train.log."""
 
 import contextlib
+import errno
 import io
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -12,20 +14,44 @@ from loguru import logger
 from tqdm import tqdm
 
 from ..checkpoint.errors import writing
+from ..core.errors import one_line, printable
 
 _NOT_SHOWN = ("step", "epoch", "samples_per_second", "peak_memory_mb")
 _ERASE_LINE = b"\r\x1b[K"
 
 
+@contextlib.contextmanager
+def _printing() -> Iterator[None]:
+    """A closed terminal or pipe ends the printing, and not the run."""
+    try:
+        yield
+    except (OSError, ValueError) as error:  # ValueError: the stream is closed
+        if getattr(error, "errno", None) in (errno.EPIPE, errno.EIO):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                _discard_output()
+
+
+def _discard_output() -> None:
+    """Otherwise the next print would raise, and Python's last flush would change the exit code."""
+    lost = [sys.stderr.fileno()]
+    if os.path.sameopenfile(lost[0], sys.stdout.fileno()):
+        lost.append(sys.stdout.fileno())
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in lost:
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 class _Bar(tqdm):  # type: ignore[type-arg]
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
-        drawn = super().display(msg, pos)
-        # Anyone may print next, through streams that they took long ago. Leave an erase in each
-        # buffer, unflushed: it reaches the terminal just ahead of their line.
-        for stream in (sys.stdout, sys.stderr) if msg is None else ():
-            if isinstance(getattr(stream, "buffer", None), io.BufferedWriter) and stream.isatty():
-                stream.buffer.write(_ERASE_LINE)
-        return drawn
+        with _printing():
+            drawn = super().display(msg, pos)
+            # Anyone may print next, through streams that they took long ago. Leave an erase in
+            # each buffer, unflushed: it reaches the terminal just ahead of their line.
+            for stream in (sys.stdout, sys.stderr) if msg is None else ():
+                buffer = getattr(stream, "buffer", None)
+                if isinstance(buffer, io.BufferedWriter) and stream.isatty():
+                    buffer.write(_ERASE_LINE)
+            return drawn
 
 
 class Console:
@@ -43,9 +69,12 @@ class Console:
         """Routine lines reach the terminal only with `progress`."""
         if routine and not self._is_main:
             return
-        if not self._through_loguru(message, level) and (self._progress or not routine):
+        message = printable(str(message))
+        shown = (self._progress or not routine) and sys.stderr is not None
+        if not self._through_loguru(message, level) and shown:
             prefix = "" if level == "INFO" else f"{level.capitalize()}: "
-            tqdm.write(prefix + message, file=sys.stderr)
+            with _printing():
+                tqdm.write(prefix + message, file=sys.stderr)
         self.write(message, level)
 
     def _through_loguru(self, message: str, level: str) -> bool:
@@ -56,6 +85,8 @@ class Console:
 
     def write(self, message: str, level: str) -> None:
         """To train.log alone."""
+        # Further lines are indented, so that none can pass for an entry of its own.
+        message = printable(message).replace("\n", "\n    ")
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level:<7} {message}\n"
         if self._file is None:
             self._unwritten = [*self._unwritten[-999:], line]
@@ -88,15 +119,17 @@ class Console:
     @contextlib.contextmanager
     def progress_from(self, step: int, total: int | None) -> Iterator[None]:
         self._total, self._started = total, (time.monotonic(), step)
-        if self._progress and sys.stderr.isatty():
-            self._bar = _Bar(
-                initial=step, total=total, unit="step", leave=False, dynamic_ncols=True
-            )
+        with _printing():
+            if self._progress and sys.stderr is not None and sys.stderr.isatty():
+                self._bar = _Bar(
+                    initial=step, total=total, unit="step", leave=False, dynamic_ncols=True
+                )
         try:
             yield
         finally:
             if self._bar is not None:
-                self._bar.close()
+                with _printing():
+                    self._bar.close()
             self._bar = None
 
     def advance(self) -> None:
@@ -106,7 +139,7 @@ class Console:
     def show_record(self, record: Mapping[str, Any]) -> None:
         step = record["step"]
         parts = [f"step {step}" + (f"/{self._total}" if self._total else "")]
-        parts += [f"{k} {_short(v)}" for k, v in record.items() if k not in _NOT_SHOWN]
+        parts += [f"{one_line(k)} {_short(v)}" for k, v in record.items() if k not in _NOT_SHOWN]
         if "samples_per_second" in record:
             parts.append(f"{_short(record['samples_per_second'])} samples/s")
             since, first = self._started
@@ -120,5 +153,5 @@ class Console:
 
 def _short(value: Any) -> str:
     if not isinstance(value, float):
-        return str(value)
+        return one_line(value)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -1,5 +1,6 @@
 """Real processes: signals, the lock, and telling a killed run from a live one."""
 
+import faulthandler
 import json
 import os
 import signal
@@ -23,11 +24,18 @@ from callback_trainer import CheckpointError
 from callback_trainer.cli.main import main
 
 
+@pytest.fixture(autouse=True)
+def as_without_nohup():
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, earlier)
+
+
 def waiting_job(**settings):
     return started(TESTS / "job.py", "run", json.dumps({"pause_at": 2, **settings}))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_the_whole_job_saves_and_the_run_resumes_exactly(number):
     with waiting_job(num_workers=2, async_save=True, save_at_end=False) as process:
         wait_for(Path("waiting-0").exists)
@@ -61,6 +69,25 @@ def test_a_signal_only_saves_and_earlier_handlers_come_back():
     finally:
         signal.signal(signal.SIGTERM, earlier)
     assert (exit.value.code, seen) == (143, [("save", 1)])
+
+
+def test_a_schedulers_warning_saves_and_stops():
+    with pytest.raises(SystemExit) as exit:
+        hard_job("run", at_step(1, send(signal.SIGUSR1))).train()
+    assert (exit.value.code, steps_in("run/checkpoints")) == (128 + signal.SIGUSR1, [1])
+    assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+
+
+def test_a_signal_that_the_program_ignores_or_handles_is_left_to_it():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    senders = [at_step(1, send(number)) for number in (signal.SIGHUP, signal.SIGUSR1)]
+    with open("stack", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file)
+        try:
+            assert linear([1, 2], *senders).train().global_step == 2
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert "test_signals.py" in Path("stack").read_text()
 
 
 def test_a_signal_in_the_last_update_lets_the_run_finish_and_still_exits():
