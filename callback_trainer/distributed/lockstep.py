@@ -1,52 +1,78 @@
-"""Stand-in passes, for a sharded model that no rank can run alone.
+"""Keeping ranks in the same passes through a sharded model, which none can run alone.
 
 Before each forward or backward pass the ranks meet. One that has come to the meeting for
-anything else, because it skipped a batch or has none, runs a pass of no effect, and meets
-again. It borrows the inputs of a rank that has some, so no user code but the model's runs.
+anything else, because it skipped a batch or has none, runs a stand-in pass and meets again.
+If all ranks offer to run the same passes for some batches, they do not meet during those.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..randomness import preserved_randomness
 from ..tensors import map_tensors
-from .ranks import Ranks, Rows, place_tag
+from .ranks import Ranks, Tally
+from .stand_in import Call, StandIn, zero_from
+from .tensor_group import TensorGroup, Wish
 
-FORWARD, BACKWARD = "a forward pass", "a backward pass"
+
+class _Meeting(NamedTuple):
+    """All ranks' wishes, and whatever else they came to compare."""
+
+    lender: Tally  # before a forward pass, a number that is highest on the first rank; else 0
+    backward: Tally
+    weight: Tally
+    offer: Tally
+    rest: list[Tally]
 
 
 class Lockstep:
     def __init__(
         self,
-        model: nn.Module,
-        units: Sequence[Any],
+        model: Any,
+        units: Sequence[nn.Module],
         ranks: Ranks,
         device: torch.device,
         make_room: Callable[[float], None],
     ) -> None:
         self._model, self._ranks, self._device = model, ranks, device
+        self._make_room = make_room
+        self._stand_in = StandIn(model, units, device)
+        self.group = TensorGroup(ranks, device) if ranks.tensor_size > 1 else None
         self._outputs: list[Tensor] = []  # of the passes that no backward pass has followed
         self._inputs: Any = None
-        self._standing_in = False
-        self._reducer = _MutableReducer()
-        self._make_room = make_room
-        for unit in units:
-            unit.set_custom_reduce_scatter(self._reducer)
+        self._agreed = 0  # batches still to run without meeting
         before, after = map(torch.compiler.disable, (self._before_forward, self._after_forward))
         model.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
         model.register_forward_hook(after)
-        ranks.mediator = self._meet
+        ranks.mediator = lambda values: self._wait_for_turn(Wish(), values)[1].rest
+
+    def offer(self, weight: float, batches: int) -> None:
+        """This rank's next batches, the first of which has `weight`, hold no surprises."""
+        if self._agreed:
+            return
+        _, meeting = self._wait_for_turn(Wish(weight=weight, offer=batches))
+        if meeting.offer.min and meeting.weight.max:
+            self._make_room(meeting.weight.max)
+            self._agree_on(int(meeting.offer.min))
+
+    def _agree_on(self, batches: int) -> None:
+        # The root's weights are needed again as soon as the forward pass ends. They may stay
+        # gathered only where a backward pass is sure to follow and put them away.
+        self._model.set_reshard_after_forward(not batches, recurse=False)
+        self._agreed = batches
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if not self._standing_in:
+        if self._stand_in.is_running:
+            return
+        if not self._agreed:
             self._inputs = args, kwargs
-            self._meet(FORWARD, ())
+            self._wait_for_turn(Wish(forward=True))
             self._inputs = None
+        elif self.group:
+            self.group.check_inputs((args, kwargs))
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
         def keep(item: Any) -> Any:
@@ -54,128 +80,74 @@ class Lockstep:
                 self._outputs.append(item)
             return item
 
-        map_tensors(keep, output)
+        if not self._agreed:
+            map_tensors(keep, output)
 
     def forget_outputs(self) -> None:
         self._outputs = []
 
-    def join_backward(self, weight: float) -> Tensor | None:
-        """Wait for the others. Returns a zero to add to the loss, if some are standing in."""
-        rows = self._meet(BACKWARD, [weight])
-        if not weight:
-            self._stand_in_backward()
+    def join_backward(self, loss: Tensor, weight: float) -> Tensor | None:
+        """The loss to go back from, or None if the batch does not count and has been dealt with."""
+        if self._agreed:
+            if not weight:
+                self._stand_in.backward([loss] if loss.requires_grad else [])
+            self._agreed -= 1
+            if not self._agreed:
+                self._agree_on(0)
+            return loss if weight else None
+        wish, meeting = self._wait_for_turn(Wish(backward=True, weight=weight))
+        outputs, self._outputs = self._outputs, []
+        if not wish.weight:
+            self._stand_in.backward(outputs)
             return None
-        all_real = all(row[0] == place_tag(BACKWARD) and row[1] for row in rows)
-        # Ranks must pass through the same blocks, and a stand-in cannot know the loss.
-        link = None if all_real else self._link()
-        self._outputs = []
-        return link
+        # Ranks must pass through the same blocks, and one that stands in cannot know the loss.
+        link = None if meeting.weight.min else zero_from(outputs)
+        return loss if link is None else loss + link
 
-    def _meet(self, place: str, values: Sequence[float]) -> Rows:
+    def _wait_for_turn(self, wanted: Wish, values: Sequence[float] = ()) -> tuple[Wish, _Meeting]:
+        """Stand in for others' passes until this rank's wish is next. Forward passes go first."""
+        if self._agreed:  # an error or a callback has cut the agreed batches short
+            self._agree_on(0)
+            self._model.reshard()
         while True:
-            rows = self._ranks.meet(place, values)
-            forward = [rank for rank, row in enumerate(rows) if row[0] == place_tag(FORWARD)]
-            backward = [row[1] for row in rows if row[0] == place_tag(BACKWARD)]
-            if forward:
-                borrowed = self._share_inputs(forward[0]) if len(forward) < len(rows) else ()
-                if place == FORWARD:
-                    return rows
-                self._stand_in_forward(*borrowed)
-            elif backward:
+            wish, passing = self.group.settle(wanted) if self.group else (wanted, [])
+            meeting = self._meet(wish, values)
+            if meeting.offer.max:
+                if wish.offer:
+                    return wish, meeting
+            elif meeting.lender.max:
+                borrowed = self._lend_inputs(meeting, passing)
+                if wish.forward:
+                    return wish, meeting
+                self._stand_in.forward(borrowed)
+            elif meeting.backward.max:
                 # FSDP adds the ranks' gradients at once, so they need one reference weight.
-                self._make_room(max(backward))
-                if place == BACKWARD:
-                    return rows
-                self._stand_in_backward()
+                self._make_room(meeting.weight.max)
+                if wish.backward:
+                    return wish, meeting
+                outputs, self._outputs = self._outputs, []
+                self._stand_in.backward(outputs)
             else:
-                return rows
+                return wish, meeting
 
-    def _share_inputs(self, lender: int) -> Any:
-        parcel: list[Any] = [None]
-        if self._ranks.rank == lender:
-            kind = self._device.type
-            autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-            inputs = map_tensors(
-                lambda t: t.detach().cpu() if isinstance(t, Tensor) else t, self._inputs
-            )
-            parcel = [(inputs, torch.is_grad_enabled(), *autocast)]
-        dist.broadcast_object_list(parcel, lender, group=self._ranks.group)
+    def _meet(self, wish: Wish, values: Sequence[float]) -> _Meeting:
+        lender = self._ranks.size - self._ranks.rank if wish.forward else 0
+        tallies = self._ranks.meet([lender, wish.backward, wish.weight, wish.offer, *values])
+        return _Meeting(*tallies[:4], tallies[4:])  # type: ignore[call-arg,arg-type]
+
+    def _lend_inputs(self, meeting: _Meeting, passing: list[int]) -> Any:
+        """The call that a rank standing in repeats. `passing` are those of its tensor group."""
+        ranks, parcel = self._ranks, [None]
+
+        def call_of(lender: int) -> Any:
+            return Call.now(self._inputs, self._device) if ranks.rank == lender else None
+
+        if not meeting.lender.min:
+            lender = ranks.size - int(meeting.lender.max)
+            parcel = [call_of(lender)]
+            dist.broadcast_object_list(parcel, lender, group=ranks.group)
+        if self.group and len(passing) == ranks.tensor_size:
+            self.group.check_inputs(self._inputs)
+        elif self.group and passing:
+            return self.group.share(call_of(passing[0]), passing[0])
         return parcel[0]
-
-    def _stand_in_forward(
-        self, inputs: Any, grad: bool, autocast: bool, dtype: torch.dtype
-    ) -> None:
-        args, kwargs = map_tensors(lambda item: item.to(self._device), inputs)
-        with (
-            self._leaving_no_trace(),
-            torch.set_grad_enabled(grad),
-            torch.autocast(self._device.type, dtype, enabled=autocast),
-        ):
-            self._model(*args, **kwargs)
-
-    def _stand_in_backward(self) -> None:
-        link, self._outputs = self._link(), []
-        if link is not None:
-            self._reducer.muted = True
-            try:
-                with self._leaving_no_trace():
-                    link.backward()
-            finally:
-                self._reducer.muted = False
-
-    def _link(self) -> Tensor | None:
-        with torch.enable_grad():
-            return _Zero.apply(*self._outputs) if self._outputs else None  # type: ignore[no-untyped-call]
-
-    @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        buffers = [
-            (module, name, buffer)
-            for module in self._model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer.clone())
-        self._standing_in = True
-        try:
-            with preserved_randomness(self._device):
-                yield
-        finally:
-            self._standing_in = False
-            for module, name, buffer in buffers:
-                setattr(module, name, buffer)
-
-
-class _Zero(torch.autograd.Function):
-    """A zero that depends on its inputs, whatever their values."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        ctx.layouts = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        return inputs[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        return tuple(grads[0].new_zeros(shape, dtype=dtype) for shape, dtype in ctx.layouts)
-
-
-class _MutableReducer:
-    """FSDP's reduce-scatter, which can send zeros: zero times a NaN activation is still NaN."""
-
-    muted = False
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(
-        self,
-        output_tensor: Tensor,
-        input_tensor: Tensor,
-        group: Any,
-        op: Any,
-        async_op: bool = False,
-    ) -> Any:
-        if self.muted:
-            input_tensor.zero_()
-        reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        return reduce(output_tensor, input_tensor, op=op, group=group, async_op=async_op)

@@ -2,16 +2,20 @@
 
 import atexit
 import os
+import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.utils import patch_environment
 
 from ..config.devices import parse_device
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
+from .ranks import Ranks
 
 _FOREIGN_PLUGINS = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
@@ -25,6 +29,10 @@ _LAUNCHER_SETTINGS: dict[str, tuple[str, Any]] = {
     "ACCELERATE_DYNAMO_BACKEND": ("compile", "no"),
 }
 _TASK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_MAY_HIDE_GPUS = {"CUDA_VISIBLE_DEVICES", "SLURM_LOCALID"}
 
 
 def _is_set(variable: str) -> bool:
@@ -51,33 +59,57 @@ def adopt_launcher_settings(config: TrainerConfig) -> None:
         setattr(config, key, value)
 
 
+def _from_launcher(variables: Sequence[str]) -> int | None:
+    return next((int(os.environ[name]) for name in variables if name in os.environ), None)
+
+
+def _process_count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else _from_launcher(_TASK_COUNTS) or 1
+
+
+def _local_rank(devices: int) -> int:
+    """Without a word from the launcher, a machine's ranks are taken to be consecutive."""
+    if "LOCAL_RANK" not in os.environ and _process_count() == 1:
+        return 0
+    if (given := _from_launcher(_LOCAL_RANKS)) is not None:
+        return given
+    return (dist.get_rank() if dist.is_initialized() else _from_launcher(_RANKS) or 0) % devices
+
+
 def choose_device(setting: str, local_size: int | None = None) -> torch.device:
-    """This process's device, as one of `local_size` processes on this machine."""
+    """This process's device. With `local_size`, check that so many can start with `setting`."""
     kind, indices = parse_device(setting)
     if kind == "auto":
         found = (
             "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
         )
-        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+        alone = _process_count() == 1
         kind = "cpu" if _is_set("ACCELERATE_USE_CPU") or (found == "mps" and not alone) else found
     if kind == "mps" and not torch.mps.is_available():
         raise ConfigError("device is mps, which is not available here. Set `device: cpu` or auto.")
     if kind != "cuda":
         return torch.device(kind)
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_size = local_size or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     count = torch.cuda.device_count()
-    if missing := [index for index in indices or range(local_size) if index >= count]:
+    # Each process may have been shown one GPU, or have named its own. `connect` checks them.
+    shown_one = count == 1 and not _MAY_HIDE_GPUS.isdisjoint(os.environ)
+    if local_size is None and (len(indices) == 1 or (shown_one and not indices)):
+        local_size, local_rank = 1, 0
+    else:
+        local_size = local_size or _from_launcher(_LOCAL_SIZES)
+        local_rank = _local_rank(len(indices) or count or 1)
+    needed = indices or range(max(local_size or 1, local_rank + 1))
+    if missing := [index for index in needed if index >= count]:
         raise ConfigError(
             f"device is {setting}, which needs cuda:{missing[0]}, but torch sees {count} CUDA "
             "devices here. Name devices that are there, or set `device: cpu`."
         )
-    if indices and len(indices) != local_size:
+    here = local_size or max(min(_process_count(), len(indices)), local_rank + 1)
+    if indices and len(indices) != here:
         raise ConfigError(
-            f"device lists {len(indices)} GPUs for {local_size} processes on this machine. Start "
+            f"device lists {len(indices)} GPUs for {here} processes on this machine. Start "
             "one process per GPU, as `callback-trainer train` does."
         )
-    return torch.device("cuda", indices[local_rank] if indices else local_rank)
+    return torch.device("cuda", needed[local_rank])
 
 
 def connect(device: torch.device) -> Accelerator:
@@ -88,11 +120,18 @@ def connect(device: torch.device) -> Accelerator:
         f"Start them with torchrun, or with `callback-trainer train RECIPE --processes {started}`, "
         "and make no Accelerator before the trainer. For separate runs, set WORLD_SIZE=1."
     )
-    if started > 1 and not dist.is_initialized() and not {"RANK", "MASTER_ADDR"} <= set(os.environ):
-        raise ConfigError(f"{variable} is {started}, but the processes cannot connect. {advice}")
     was_connected = dist.is_initialized()
+    if started > 1 and not was_connected and not {"RANK", "MASTER_ADDR"} <= set(os.environ):
+        raise ConfigError(f"{variable} is {started}, but the processes cannot connect. {advice}")
+    # Left to itself, accelerate makes the GPU of the local rank current, and needs LOCAL_RANK.
+    told: dict[str, Any] = {"ACCELERATE_TORCH_DEVICE": device}
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if started > 1:
+            told |= {"WORLD_SIZE": started, "LOCAL_RANK": _local_rank(torch.cuda.device_count())}
     try:
-        accelerator = Accelerator(cpu=started > 1 and device.type == "cpu")
+        with patch_environment(**told):
+            accelerator = Accelerator(cpu=started > 1 and device.type == "cpu")
     except ValueError as error:
         raise ConfigError(f"accelerate cannot connect the processes: {error} {advice}") from error
     connected = dist.get_world_size() if dist.is_initialized() else 1
@@ -100,10 +139,28 @@ def connect(device: torch.device) -> Accelerator:
         raise ConfigError(f"{started} processes started, but {connected} is connected. {advice}")
     if dist.is_initialized() and not was_connected:
         atexit.register(_disconnect)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     accelerator.state.device = device
+    if device.type == "cuda" and connected > 1:
+        Ranks().merge("the devices", _identify(device), _refuse_shared_gpus)
     return accelerator
+
+
+def _identify(device: torch.device) -> str:
+    """A name for the GPU that is the same in every process that sees it."""
+    if uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None):
+        return str(uuid)
+    only_its_own = torch.cuda.device_count() == 1
+    return f"{socket.gethostname()} {os.getpid() if only_its_own else device}"
+
+
+def _refuse_shared_gpus(gpus: list[str]) -> None:
+    users: dict[str, int] = {}
+    for rank, gpu in enumerate(gpus):
+        if users.setdefault(gpu, rank) != rank:
+            raise ConfigError(
+                f"Ranks {users[gpu]} and {rank} would share one GPU ({gpu}). Set `device: "
+                "cuda`, and start no more processes on a machine than it has GPUs."
+            )
 
 
 def _disconnect() -> None:

@@ -1,0 +1,93 @@
+"""A model's buffers follow the main process, so that all ranks evaluate one model."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .buckets import follow_main
+from .ranks import Ranks, checksum
+
+_Place = tuple[int, str]
+"""The number of a module in the model, and the name of its buffer."""
+
+
+class _Kind(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_on_host: bool
+    is_sparse: bool
+
+    @classmethod
+    def of(cls, buffer: Tensor | None) -> "_Kind | None":
+        if buffer is None:
+            return None
+        return cls(tuple(buffer.shape), buffer.dtype, buffer.is_cpu, _is_sparse(buffer))
+
+
+class SharedBuffers:
+    """A buffer may be sparse, be `None`, or change its size, differently on each rank."""
+
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, device: torch.device, persistent_only: bool = True
+    ) -> None:
+        self._modules, self._ranks, self._device = list(model.modules()), ranks, device
+        self._persistent_only = persistent_only
+        self._sparse_as_shared = self._sparse_versions()
+
+    def _find(self) -> dict[_Place, Any]:
+        return {
+            (number, name): buffer
+            for number, module in enumerate(self._modules)
+            for name, buffer in module._buffers.items()
+            if not (self._persistent_only and name in module._non_persistent_buffers_set)
+            and not (buffer is not None and buffer.is_meta)
+        }
+
+    def _sparse_versions(self) -> list[tuple[Tensor, int]]:
+        return [(buffer, buffer._version) for buffer in self._find().values() if _is_sparse(buffer)]
+
+    def layout(self) -> int:
+        """If all ranks have the same number, only their dense buffers need sending."""
+        buffers = self._find()
+        kinds = [(place, _Kind.of(buffer)) for place, buffer in buffers.items()]
+        # Sparse buffers are large and seldom change. A change is made to show as a disagreement.
+        now = [(id(buffer), buffer._version) for buffer in buffers.values() if _is_sparse(buffer)]
+        unchanged = now == [(id(buffer), version) for buffer, version in self._sparse_as_shared]
+        return checksum(kinds if unchanged else self._ranks.rank)
+
+    def share(self, same_layout: bool) -> None:
+        if not same_layout:
+            self._adopt_layout()
+        dense = [b for b in self._find().values() if b is not None and not _is_sparse(b)]
+        follow_main(dense, self._ranks)
+
+    def _adopt_layout(self) -> None:
+        own = self._find()
+
+        def describe() -> Any:
+            sparse = {place: buffer.cpu() for place, buffer in own.items() if _is_sparse(buffer)}
+            return {place: _Kind.of(buffer) for place, buffer in own.items()}, sparse
+
+        kinds, sparse = self._ranks.on_main("the buffers", describe)
+        if not self._ranks.is_main:
+            for number, name in own:  # and back in below, in the main process's order
+                del self._modules[number]._buffers[name]
+            for place, kind in kinds.items():
+                buffer = self._of_kind(kind, own.get(place), sparse.get(place))
+                self._modules[place[0]]._buffers[place[1]] = buffer
+        self._sparse_as_shared = self._sparse_versions()
+
+    def _of_kind(self, kind: _Kind | None, own: Tensor | None, sparse: Any) -> Tensor | None:
+        if kind is None:
+            return None
+        device = "cpu" if kind.is_on_host else self._device
+        if kind.is_sparse:
+            return sparse.to(device)  # type: ignore[no-any-return]
+        if kind == _Kind.of(own):
+            return own
+        return torch.empty(kind.shape, dtype=kind.dtype, device=device)
+
+
+def _is_sparse(buffer: Tensor | None) -> bool:
+    return buffer is not None and buffer.layout is not torch.strided

@@ -1,0 +1,57 @@
+"""Tensors of which each process holds a part, without importing `DTensor`, which takes long."""
+
+import collections
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Region = tuple[slice, ...]
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part, sharing its memory."""
+    return tensor._local_tensor if _is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def region(tensor: Any) -> Region:
+    """Where this process's part lies in the whole tensor."""
+    if not _is_sharded(tensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def split_along(tensor: Any) -> list[str]:
+    """The names of the mesh's dimensions along which processes hold different parts."""
+    if not _is_sharded(tensor):
+        return []
+    pairs = zip(tensor.device_mesh.mesh_dim_names, tensor.placements, strict=True)
+    return [name for name, placement in pairs if not placement.is_replicate()]
+
+
+def count_parts(tensor: Any) -> int:
+    if not _is_sharded(tensor):
+        return 1
+    pairs = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in pairs if not placement.is_replicate())
+
+
+def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The norm of all the whole tensors together, in one collective, whatever their meshes."""
+    by_parts = collections.defaultdict(list)
+    for tensor in tensors:
+        by_parts[count_parts(tensor)].append(local(tensor).detach())
+    squares = torch.zeros((), device=device)
+    for parts, held in by_parts.items():
+        copies = dist.get_world_size() // parts
+        squares += torch.nn.utils.get_total_norm(held).float().square() / copies
+    dist.all_reduce(squares)
+    return squares.sqrt()

@@ -1,0 +1,96 @@
+"""The ranks over which layers are split. They compute one pass together, on one batch."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import TrainingError
+from ..randomness import random_state, set_random_state
+from ..tensors import map_tensors
+from .ranks import Ranks
+
+
+class Wish(NamedTuple):
+    """What a rank has come to a meeting for."""
+
+    forward: bool = False
+    backward: bool = False
+    weight: float = 0.0
+    """Of its batch, before a backward pass or with an offer."""
+    offer: int = 0
+    """For so many batches, it offers to run the same passes as the others without meeting."""
+
+
+class _Member(NamedTuple):
+    wish: Wish
+    batches_begun: int
+    generators: dict[str, Any]
+
+
+class TensorGroup:
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self._ranks, self._device = ranks, device
+        self._first = ranks.data_rank * ranks.tensor_size
+        self._inputs_are_checked = False
+        self.batches_begun = 0
+        """Skipped ones too, so that a rank which is a batch ahead waits for the others."""
+
+    def settle(self, wish: Wish) -> tuple[Wish, list[int]]:
+        """What this rank may do now, and which ranks of the group run a forward pass."""
+        own = _Member(wish, self.batches_begun, random_state(self._device))
+        members = self._all_gather(own)
+        passing = [m.batches_begun for m in members if m.wish.forward or m.wish.backward]
+        wishes = [m.wish if m.batches_begun <= min(passing, default=0) else Wish() for m in members]
+        if not passing:
+            wishes = [member.wish for member in members]
+        wish = wishes[self._ranks.rank - self._first]
+        forward = [place for place, other in enumerate(wishes) if other.forward]
+        # A callback on one rank may have drawn numbers, and dropout must not differ.
+        if wish.forward or not forward:
+            set_random_state(members[forward[0] if forward else 0].generators, self._device)
+        if wish.backward:
+            weights = {other.weight if other.backward else 0.0 for other in wishes}
+            if len(weights - {0.0}) > 1:
+                self._refuse("weights")
+            wish = wish._replace(weight=min(weights))  # a batch that one skips counts on none
+        return wish, [self._first + place for place in forward]
+
+    def check_inputs(self, inputs: Any) -> None:
+        """Once, since it reads them back from the device. All of the group must call this."""
+        if not self._inputs_are_checked:
+            self._inputs_are_checked = True
+            if len(set(self._all_gather(_fingerprint(inputs)))) > 1:
+                self._refuse("inputs")
+
+    def share(self, value: Any, source: int) -> Any:
+        parcel = [value]
+        dist.broadcast_object_list(parcel, source, group=self._ranks.tensor_group)
+        return parcel[0]
+
+    def _all_gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self._ranks.tensor_size
+        dist.all_gather_object(values, value, group=self._ranks.tensor_group)
+        return values
+
+    def _refuse(self, what: str) -> None:
+        raise TrainingError(
+            f"Ranks {self._first} to {self._first + self._ranks.tensor_size - 1} form a tensor "
+            f"group, but their batches have different {what}. Shard and change data by "
+            "trainer.data_rank, not by trainer.rank."
+        )
+
+
+def _fingerprint(inputs: Any) -> tuple[int, ...]:
+    sums = []
+
+    def add(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            values = item.detach().cpu().to_dense().contiguous().view(-1)
+            sums.append(zlib.crc32(values.view(torch.uint8).numpy().data))
+        return item
+
+    map_tensors(add, inputs)
+    return tuple(sums)
