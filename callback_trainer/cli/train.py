@@ -10,6 +10,7 @@ from ..config.errors import ConfigError
 from ..config.recipes import Recipe, Source, build_trainer, config_class_of
 from ..config.registry import find_callback
 from ..diagnostics.trace import trace_callbacks
+from ..run.signals import unclaimed_signals
 
 
 def demo(arguments: argparse.Namespace) -> int:
@@ -87,6 +88,8 @@ def _launch(processes: int, device: str, argv: list[str]) -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     options = [f"--nproc-per-node={processes}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    passed_on = ["SIGTERM", "SIGINT", "SIGQUIT", *(each.name for each in unclaimed_signals())]
+    options.append(f"--signals-to-handle={','.join(passed_on)}")
     launch: Any = run.parse_args(
         [*options, "--rdzv-endpoint=127.0.0.1:0", "-m", "callback_trainer", *argv]
     )
