@@ -1,4 +1,4 @@
-"""A tiny random GPT-2 with a byte-level tokenizer, made without any download."""
+"""Tiny random models with a byte-level tokenizer, made without any download."""
 
 import json
 from pathlib import Path
@@ -20,17 +20,38 @@ PAIRS = [
 ]
 
 
-def make_model(folder, dropout=0.0):
+def make_tokenizer(template=TEMPLATE, markers=("<|turn|>",)):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens([END, "<|turn|>"])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token=END, chat_template=TEMPLATE
+    backend.add_special_tokens([END, *markers])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=END, chat_template=template
     )
+
+
+def random_model(kind="llama", **settings):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    tokens = {"vocab_size": 258, "bos_token_id": 256, "eos_token_id": 256, "pad_token_id": 256}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes | tokens | {"initializer_range": 0.2} | settings
+    )
+    torch.manual_seed(0)
+    transformers.utils.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def make_llama(folder, **settings):
+    random_model(**settings).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def make_model(folder, dropout=0.0):
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
     config = transformers.GPT2Config(
         vocab_size=258,
@@ -45,7 +66,7 @@ def make_model(folder, dropout=0.0):
     torch.manual_seed(0)
     transformers.utils.logging.disable_progress_bar()
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
     return str(folder)
 
 

@@ -13,7 +13,7 @@ from tiny_lm import END, PAIRS, causal_lm, write_rows
 from torch.utils.data import DataLoader
 
 from callback_trainer import ConfigError, GenerateSamples, LoRA, Trainer, build_trainer
-from callback_trainer.tasks.causal_lm.lean_loss import group_by_length
+from callback_trainer.tasks.causal_lm.passes import group_by_length
 
 
 def texts(trainer):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from callback_trainer.tasks.causal_lm.cells import DataError
 from callback_trainer.tasks.causal_lm.readers import read_rows
-from callback_trainer.tasks.causal_lm.rows import DataError
 
 ROWS = [
     {"prompt": 'Say "hi", then; stop', "completion": " Größe\nzwei \u2028😀"},
@@ -114,7 +114,7 @@ GOOD = '{"text": "a"}\n'
         ("a.jsonl", '{"text": ["a"]}', "must be text"),
         ("a.jsonl", '{"text": "\\ud800"}', "half of a Unicode"),
         ("a.jsonl", '{"messages": [{"role": "asistant", "content": "a"}]}', "'assistant'"),
-        ("a.jsonl", '{"messages": [{"from": "gpt", "value": "a"}]}', "lacks its role"),
+        ("a.jsonl", '{"messages": [{"by": "gpt", "value": "a"}]}', "lacks its role"),
         pytest.param("a.jsonl", '{"text": ' + "[" * 100_000, "line 1: ", id="deep"),
         ("a.json", '[\n{"text": "a"},\n', "line 3: expected a row"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: more follows"),

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .cells import MAX_ROW_CHARACTERS, DataError, SpeltNumber, too_long
 from .lines import read_pieces
-from .rows import MAX_ROW_CHARACTERS, DataError, too_long
 
 _PIECE = 1 << 16
 _MAX_ESCAPED = 7 * MAX_ROW_CHARACTERS  # JSON may spend six characters on one
@@ -23,8 +23,9 @@ class _Pairs(dict[str, Any]):
         self.pairs = pairs
 
 
-# Numbers keep their spelling: as a completion, 1.50 is not 1.5.
-_DECODER = json.JSONDecoder(object_pairs_hook=_Pairs, parse_float=str, parse_constant=str)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_Pairs, parse_float=SpeltNumber, parse_constant=SpeltNumber
+)
 
 
 class _Cursor:

@@ -1,11 +1,13 @@
 """Reading a text file in bounded pieces, in whichever Unicode encoding it was saved."""
 
+import gzip
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from .rows import MAX_ROW_CHARACTERS, DataError, too_long
+from .cells import MAX_ROW_CHARACTERS, DataError, too_long
 
 # Bytes that did not decode, and the line break of UTF-16 that was read in the wrong byte order.
 _NOT_TEXT = re.compile("[\udc80-\udcff\u0a00]")
@@ -13,10 +15,11 @@ _NOT_TEXT = re.compile("[\udc80-\udcff\u0a00]")
 
 def read_pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
     """Lines with their numbers, ending in `\\n` whatever the file has; longer ones in pieces."""
-    with path.open("rb") as raw:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
     number, at_start = 1, True
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+    with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
         while True:
             try:
                 piece = file.readline(size)

@@ -2,41 +2,40 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ...config.imports import import_extra
+from .arrow_rows import read_parquet
+from .cells import MAX_ROW_CHARACTERS, DataError, column_name, too_long
 from .json_rows import read_json
 from .lines import read_lines
-from .rows import (
-    FORMS,
-    MAX_ROW_CHARACTERS,
-    DataError,
-    Forms,
-    Row,
-    column_name,
-    describe_forms,
-    forms_among,
-    make_row,
-    too_long,
-)
+from .rows import FORMS, Cells, Forms, Row, describe_forms, forms_among, make_row
 
-Cells = tuple[str, Iterable[tuple[Any, Any]]]
 _HEADER_WITHIN = 20
 _NO_DELIMITER = "\udc80"  # never in a line that was read
 
 
 def read_rows(path: Path, forms: Forms = FORMS) -> Iterator[Row]:
-    suffix = path.suffix.lower()
-    if suffix not in _READERS:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _READERS and path.exists():
         raise DataError(f"{path} is of no known kind. Its name must end in {', '.join(_READERS)}.")
+    if suffix not in _READERS:
+        raise DataError(
+            f"There is no {path}. For a data set on the Hub, write {{dataset: NAME, split: train}}."
+        )
     try:
-        for where, cells in _READERS[suffix](path, forms):
-            if (row := make_row(cells, where, forms)) is not None:
-                yield row
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
+        yield from checked_rows(_READERS[suffix](path, forms), forms)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot read {path}: {cause}.") from None
+
+
+def checked_rows(rows: Iterable[Cells], forms: Forms) -> Iterator[Row]:
+    for where, cells in rows:
+        if (row := make_row(cells, where, forms)) is not None:
+            yield row
 
 
 def _read_text(path: Path, forms: Forms) -> Iterator[Cells]:
@@ -97,23 +96,9 @@ def _find_header(
     return min(found, key=lambda candidate: candidate[:2])[1:]
 
 
-def _read_parquet(path: Path, forms: Forms) -> Iterator[Cells]:
-    arrow, parquet = import_extra("pyarrow", "hf"), import_extra("pyarrow.parquet", "hf")
-    number = 0
-    try:
-        with path.open("rb") as raw:
-            file = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-            for batch in file.iter_batches(batch_size=64, use_threads=False):
-                for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                    number += 1
-                    yield f"{path}, row {number}", zip(batch.schema.names, values, strict=True)
-    except arrow.ArrowException as error:
-        raise DataError(f"{path} is not a whole Parquet file: {error}") from None
-
-
-_READERS = {
+_READERS: dict[str, Callable[[Path, Forms], Iterator[Cells]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), lambda path, forms: read_json(path)),
     **dict.fromkeys((".csv", ".tsv"), _read_table),
     **dict.fromkeys((".txt", ".md"), _read_text),
-    ".parquet": _read_parquet,
+    ".parquet": lambda path, forms: read_parquet(path),
 }

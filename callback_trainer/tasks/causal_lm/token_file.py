@@ -15,22 +15,27 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ...data.batches import IGNORED_LABEL
+from .cells import DataError
 from .encoding import Example
-from .rows import DataError
 
 _PAIR_BYTES = 8
 
 
 class TokenFile(Dataset[dict[str, Tensor]]):
-    """Pairs of token and label. The file has no name, so it goes when the process does."""
+    """Pairs of token and label. The file has no name, so it goes when the process does.
 
-    def __init__(self, examples: Iterable[Example], max_length: int) -> None:
+    Examples with `pack` run on through as many sequences as they need. With `join`, the next
+    starts in the sequence where one ends.
+    """
+
+    def __init__(self, examples: Iterable[Example], max_length: int, join: bool = True) -> None:
         self.counts: Counter[str] = Counter()
         """Of `rows`, `tokens`, and rows that were `truncated`, `empty` or had `no room`."""
+        self.max_length = max_length
         self._ends = array.array("q", [0])
         try:
             with tempfile.TemporaryFile() as file:
-                self._fill(file, examples, max_length)
+                self._fill(file, examples, max_length, join)
                 self._own(os.dup(file.fileno()))
         except OSError as error:
             raise DataError(
@@ -42,7 +47,7 @@ class TokenFile(Dataset[dict[str, Tensor]]):
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
 
-    def _fill(self, file: Any, examples: Iterable[Example], max_length: int) -> None:
+    def _fill(self, file: Any, examples: Iterable[Example], max_length: int, join: bool) -> None:
         def write(pairs: Any) -> bool:
             if not (pairs[1:, 1] != IGNORED_LABEL).any():  # nothing predicts the first token
                 return False
@@ -56,6 +61,9 @@ class TokenFile(Dataset[dict[str, Tensor]]):
             pairs = np.array([ids, labels], np.int32).T
             if not (pairs[:, 1] != IGNORED_LABEL).any():
                 self.counts["empty"] += 1
+            elif pack and not join:
+                for start in range(0, len(pairs), max_length):
+                    write(pairs[start : start + max_length])
             elif pack:
                 unpacked = np.concatenate([unpacked, pairs])
                 while len(unpacked) >= max_length:
@@ -67,6 +75,9 @@ class TokenFile(Dataset[dict[str, Tensor]]):
                 self.counts["truncated"] += 1
         write(unpacked)
         self.counts["tokens"] = self._ends[-1]
+
+    def lengths(self) -> Any:
+        return np.diff(self._ends)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -80,10 +91,10 @@ class TokenFile(Dataset[dict[str, Tensor]]):
         return {"input_ids": pairs[:, 0], "labels": pairs[:, 1]}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.counts, self._ends, reduction.DupFd(self._descriptor)
+        return self.counts, self.max_length, self._ends, reduction.DupFd(self._descriptor)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.counts, self._ends, shared = state
+        self.counts, self.max_length, self._ends, shared = state
         self._own(shared.detach())
 
 
@@ -91,10 +102,12 @@ def pad_batch(examples: Sequence[Mapping[str, Any]], padding: int) -> dict[str, 
     """Padding is told by position, not by token, so the end-of-text token can double as it."""
 
     def padded(key: str, value: int) -> Tensor:
-        rows = [torch.as_tensor(example[key]) for example in examples]
+        rows = [torch.as_tensor(example.get(key, example["input_ids"])) for example in examples]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
 
-    ids = padded("input_ids", padding)
+    ids, labels = padded("input_ids", padding), padded("labels", IGNORED_LABEL)
+    if "position_ids" in examples[0]:  # transformers tells packed rows apart only without a mask
+        return {"input_ids": ids, "position_ids": padded("position_ids", 0), "labels": labels}
     lengths = torch.tensor([len(example["input_ids"]) for example in examples])
     mask = (torch.arange(ids.shape[1]) < lengths[:, None]).long()
-    return {"input_ids": ids, "attention_mask": mask, "labels": padded("labels", IGNORED_LABEL)}
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}

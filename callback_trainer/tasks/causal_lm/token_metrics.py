@@ -19,6 +19,11 @@ class TokenMetrics:
         if isinstance(batch, Mapping) and "attention_mask" in batch:
             self._tokens += int(trainer.on_host(batch["attention_mask"]).sum())
             self._examples += len(batch["attention_mask"])
+        elif isinstance(batch, Mapping) and "position_ids" in batch:
+            # Padding has the position 0, and so has the token before each position 1.
+            positions = trainer.on_host(batch["position_ids"])
+            self._tokens += int((positions > 0).sum() + (positions == 1).sum())
+            self._examples += len(positions)
 
     @priority(-100)  # before a callback can skip it on some ranks
     def pre_log_callback(self, trainer: Trainer, metrics: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,31 +1,36 @@
 """The `causal-lm` trainer."""
 
-import contextlib
 import functools
-import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from ...config.errors import ConfigError
-from ...config.imports import import_extra
 from ...core.wrapper import callback_wrapper
 from ...data.batches import IGNORED_LABEL
 from ...training.trainer import Trainer
-from .config import CausalLMConfig
-from .encoding import Example, encode_rows
-from .lean_loss import is_plain, lean_loss
-from .readers import read_rows
-from .rows import FORMS, DataError, Forms
+from .checks import SettingChecks
+from .config import CausalLMConfig, stock_settings
+from .corpus import Corpus, in_chunks
+from .encoding import Example, is_chat
+from .held_out import settle_split
+from .lean_loss import HostBatch, LeanLoss, full_log_probabilities, is_packed, is_padded
+from .loading import hub_options, load_model, prepare_model, transformers
+from .packing import PackedRows
+from .rows import FORMS, Forms, forms_among
+from .sources import first_columns
+from .token_cache import TokenCache
 from .token_file import TokenFile, pad_batch
 from .token_metrics import TokenMetrics
-
-_DEFAULT_LENGTH = 1024
-_CHUNK_CHARACTERS = 200_000
+from .tokenizer import (
+    extend_tokenizer,
+    load_tokenizer,
+    longest_sequence,
+    stop_also_at,
+)
 
 
 class CausalLMTrainer(Trainer):
@@ -33,51 +38,54 @@ class CausalLMTrainer(Trainer):
 
     name = "causal-lm"
     config: CausalLMConfig
-    callbacks = [TokenMetrics]
+    callbacks = [TokenMetrics, SettingChecks]
     row_forms: ClassVar[Forms] = FORMS
     """The sets of columns that make a row."""
     loss_is_per_token: ClassVar[bool] = True
     """Whether perplexity means anything for this class's loss."""
     uses_chat = False
+    """Whether any row was a chat."""
+    new_token_ids = range(0)
+    """The tokens that were added to the model's tokenizer."""
+
+    __loaded_tokens = sys.maxsize
+    __corpus: Corpus | None = None
+    __lean: LeanLoss | None = None
+
+    # From rows to batches
 
     @callback_wrapper
     def create_tokenizer(self) -> Any:
-        with self._loading():
-            return _transformers().AutoTokenizer.from_pretrained(self.config.model)
+        """The model's tokenizer, with `chat_template` and `added_tokens`."""
+        tokenizer = load_tokenizer(stock_settings(self.config))
+        self.__loaded_tokens = len(tokenizer)
+        extend_tokenizer(tokenizer, stock_settings(self.config))
+        return tokenizer
 
     @callback_wrapper
     def process_data(self, rows: Iterable[Mapping[str, Any]], split: str) -> Any:
         """Turn a stream of rows into a dataset."""
-        examples = (example for chunk in _chunks(rows) for example in self.tokenize(chunk))
-        dataset = TokenFile(examples, self.max_length)
-        self._report_counts(dataset, split)
-        return dataset
+        packing = stock_settings(self.config).packing
+        examples = (example for chunk in in_chunks(rows) for example in self.tokenize(chunk))
+        dataset = TokenFile(examples, self.max_length, join=not packing)
+        return PackedRows(dataset) if packing else dataset
 
     @callback_wrapper
     def tokenize(self, rows: list[Mapping[str, Any]]) -> list[Example]:
         """Some rows at a time, which tokenizers do faster than one."""
-        self.uses_chat = self.uses_chat or any("messages" in row for row in rows)
-        return encode_rows(self.tokenizer, rows)
-
-    def create_model(self) -> Any:
-        self._datasets()  # first, so that a bad row does not wait for the model to load
-        model: Any = super().create_model()
-        if model is None:
-            with self._loading():
-                auto = _transformers().AutoModelForCausalLM
-                model = auto.from_pretrained(self.config.model, dtype=torch.float32)
-        if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(len(self.tokenizer))
-        if self.config.activation_checkpointing:
-            enable = getattr(model, "activation_checkpointing_enable", None)
-            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        return model
+        if self.tokenizer.chat_template and any(map(is_chat, rows)):
+            self.uses_chat = True
+        return self.__prepared().encode(self.tokenizer, rows)
 
     def create_data(self, split: str) -> Any:
-        given = super().create_data(split)
-        return self._datasets().get(split) if given is None else given
+        made = self.__prepared().datasets
+        return made[split] if split in made else super().create_data(split)
 
     def create_dataloader(self, dataset: Any, split: str) -> DataLoader[Any]:
+        corpus = self.__prepared()
+        is_made = any(dataset is made for made in corpus.datasets.values())
+        if not is_made and self.__holds_rows(dataset, tokenised_too=False):
+            dataset = corpus.from_rows(dataset, split)
         loader = super().create_dataloader(dataset, split)
         if loader is not dataset and loader.collate_fn is default_collate:
             padding = self.tokenizer.pad_token_id
@@ -86,105 +94,87 @@ class CausalLMTrainer(Trainer):
             )
         return loader
 
+    @functools.cached_property
+    def max_length(self) -> int:
+        """`config.max_length`, or its default for this model."""
+        return longest_sequence(stock_settings(self.config))
+
+    def __prepared(self) -> Corpus:
+        """The tokenizer and the datasets are made by whichever stage needs them first."""
+        if self.__corpus is not None:
+            return self.__corpus
+        if not (sys.stderr.isatty() and self.config.progress and self.rank == 0):
+            transformers().utils.logging.disable_progress_bar()
+        self.tokenizer = self.create_tokenizer()
+        if getattr(self.tokenizer, "eos_token_id", None) is None:
+            raise ConfigError(
+                "The tokenizer has no end-of-text token. Set one in post-create-tokenizer."
+            )
+        config = settle_split(self.config, self.run_folder)
+        cache = TokenCache(self.run_folder / "tokens", self.tokenizer)
+        corpus = self.__corpus = Corpus(
+            config, self.row_forms, cache, self.process_data, self.report
+        )
+        given = {"train": super().create_data("train"), "eval": super().create_data("eval")}
+        # Beside a train_file, examples with `input_ids` have always been taken as they are.
+        tokenised_too = config.train_file is None
+        corpus.make_datasets(
+            given, {split: self.__holds_rows(data, tokenised_too) for split, data in given.items()}
+        )
+        if self.rank == 0:
+            cache.remove_unused()
+        return corpus
+
+    def __holds_rows(self, data: Any, tokenised_too: bool) -> bool:
+        """As opposed to examples that are ready, or that a `collate_fn` is to make sense of."""
+        columns = first_columns(data)
+        if not columns or ("input_ids" in columns and not tokenised_too):
+            return False
+        has_collator = super().create_dataloader(data, "eval").collate_fn is not default_collate
+        return not has_collator and (tokenised_too or bool(forms_among(columns, self.row_forms)))
+
+    # The model and its loss
+
+    def create_model(self) -> Any:
+        corpus = self.__prepared()  # first, so that a bad row does not wait for the model to load
+        config = stock_settings(self.config)
+        model: Any = super().create_model()
+        if model is None:
+            model = load_model(config)
+        elif config.dtype != "float32" or config.model_options.keys() - hub_options(config):
+            raise ConfigError("dtype and model_options are for loading, but a model was passed in.")
+        known = min(self.__loaded_tokens, model.get_input_embeddings().num_embeddings)
+        self.new_token_ids = range(known, len(self.tokenizer))
+        prepare_model(model, config, len(self.tokenizer))
+        stop_also_at(model, corpus.learnt_stops)
+        return model
+
     def batch_weight(self, batch: Any) -> float | Tensor:
         return int((self.on_host(batch["labels"])[:, 1:] != IGNORED_LABEL).sum())
 
     def loss(self, batch: Any) -> Tensor:
-        config, model = self.config, self.unwrapped_model
-        if config.lean_loss and not config.compile and is_plain(model, batch, self.on_host):
-            kind = "sharded" if config.strategy == "fsdp" else self.device.type
-            return lean_loss(model, batch["input_ids"], self.on_host(batch["labels"]), kind)
+        packed, lean, loss = is_packed(batch, self.on_host), self.__lean_loss(), None
+        if self.__is_lean and (packed or is_padded(batch, self.on_host)):
+            loss = lean.mean(HostBatch(batch, self.on_host))
+        if loss is not None:
+            return loss
+        if packed:
+            return lean.unpacked_mean(self.model, HostBatch(batch, self.on_host))
         return self.model(**batch, use_cache=False).loss  # type: ignore[no-any-return]
 
-    @functools.cached_property
-    def max_length(self) -> int:
-        with self._loading():
-            settings = (
-                _transformers().AutoConfig.from_pretrained(self.config.model).get_text_config()
-            )
-        limit = getattr(settings, "max_position_embeddings", None) or math.inf
-        if (self.config.max_length or 0) > limit:
-            raise ConfigError(
-                f"{self.config.model} takes {limit} tokens at most. Lower max_length."
-            )
-        return int(self.config.max_length or min(limit, _DEFAULT_LENGTH))
+    def log_probabilities(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """For each sequence of a padded batch, the log-probability of its labels."""
+        losses = None
+        if self.__is_lean and is_padded(batch, self.on_host):
+            losses = self.__lean_loss().per_sequence(HostBatch(batch, self.on_host))
+        return full_log_probabilities(self.model, batch) if losses is None else -losses
 
-    def _datasets(self) -> dict[str, Any]:
-        if "_processed" not in vars(self):
-            self._processed: dict[str, Any] = {}
-            self.tokenizer = self.create_tokenizer()
-            if getattr(self.tokenizer, "eos_token_id", None) is None:
-                raise ConfigError(
-                    "The tokenizer has no end-of-text token. Set one in post-create-tokenizer."
-                )
-            self._processed["train"] = self.process_data(self._rows("train"), "train")
-            if self.config.eval_file or self.config.eval_share:
-                self._processed["eval"] = self.process_data(self._rows("eval"), "eval")
-        return self._processed
+    @property
+    def __is_lean(self) -> bool:
+        return self.config.lean_loss and not self.config.compile
 
-    def _rows(self, split: str) -> Iterator[Mapping[str, Any]]:
-        config, share = self.config, self.config.eval_share
-        if split == "eval" and config.eval_file:
-            return read_rows(config.eval_file, self.row_forms)
-        # Evenly spaced, so that a sorted file is sampled from end to end.
-        return (
-            row
-            for index, row in enumerate(read_rows(config.train_file, self.row_forms))
-            if (int((index + 1) * share + 1e-9) > int(index * share + 1e-9)) == (split == "eval")
-        )
-
-    def _report_counts(self, dataset: TokenFile, split: str) -> None:
-        counts = dataset.counts
-        file = (split == "eval" and self.config.eval_file) or self.config.train_file
-        notes = {
-            "truncated": f"cut to max_length ({self.max_length})",
-            "no room": "dropped because the prompt alone fills max_length",
-            "empty": "dropped because there is nothing to learn from",
-        }
-        found = [f"{counts[key]:,} {text}" for key, text in notes.items() if counts[key]]
-        summary = f"{file.name} ({split}): {counts['rows']:,} rows"
-        if not len(dataset):
-            remedy = (
-                "Raise eval_share"
-                if split == "eval" and self.config.eval_share
-                else "Check the file"
-            )
-            raise DataError(
-                f"{summary} gave no example{''.join(f'; {f}' for f in found)}. {remedy}."
-            )
-        self.report(
-            f"{summary} gave {len(dataset):,} sequences of {counts['tokens']:,} tokens in all."
-        )
-        if found:
-            self.report(f"{summary}, of which {', and '.join(found)}.", "WARNING")
-
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        if not (sys.stderr.isatty() and self.config.progress and self.rank == 0):
-            _transformers().utils.logging.disable_progress_bar()
-        try:
-            yield
-        except ConfigError:
-            raise
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise ConfigError(
-                f"Cannot load the model {self.config.model!r}: {cause} `model` is a name on the "
-                "Hugging Face Hub, or a folder that save_pretrained wrote."
-            ) from error
-
-
-def _transformers() -> Any:
-    return import_extra("transformers", "hf")
-
-
-def _chunks(rows: Iterable[Mapping[str, Any]]) -> Iterator[list[Mapping[str, Any]]]:
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        size += 200 + len(str(row))
-        if size >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+    def __lean_loss(self) -> LeanLoss:
+        if self.__lean is None or self.__lean.model is not self.unwrapped_model:
+            sharded = self.config.strategy == "fsdp"
+            self.__lean = LeanLoss(self.unwrapped_model, self.device, sharded)
+        return self.__lean

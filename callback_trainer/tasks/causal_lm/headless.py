@@ -1,0 +1,135 @@
+"""A transformers model's own forward pass, up to the input of its head.
+
+The head gives a stand-in for the logits, which notes what the model does to it. The model's
+`loss_function` then gets the hidden states and those steps. If the model does anything else on
+the way to its loss, the caller is told, and must use the model's own.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...config.imports import import_extra
+
+Finish = Callable[[Tensor], Tensor] | None
+_Step = tuple[Any, tuple[Any, ...]]
+_PER_ELEMENT = ("mul", "div", "__truediv__", "__rmul__", "tanh", "float", "contiguous", "to")
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model inside peft's wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def can_run_headless(model: Any) -> bool:
+    base = base_of(model)
+    adapters = getattr(model, "peft_config", {}).values()
+    code = getattr(inspect.unwrap(base.forward), "__code__", None)
+    return (
+        "loss_function" in getattr(code, "co_names", ())
+        and "_loss_function" not in vars(base)
+        and not any(adapter.is_prompt_learning for adapter in adapters)
+        and not getattr(base.config.get_text_config(), "output_router_logits", False)
+        and base.get_output_embeddings() is not None
+        and not hasattr(base.get_output_embeddings(), "unshard")  # an FSDP unit of its own
+    )
+
+
+def run_headless(
+    model: Any, inputs: dict[str, Tensor], then: Callable[[Tensor, Finish], Tensor]
+) -> Tensor | None:
+    """What `then` makes of the head's input, or `None` if the loss is more than cross-entropy.
+
+    `then` runs within the forward pass, where FSDP has the head's weight whole.
+    """
+    base, tokens = base_of(model), inputs["input_ids"]
+    head = base.get_output_embeddings()
+    states: list[Tensor] = []
+    results: list[tuple[Tensor, int]] = []
+
+    def keep_input(hidden: Tensor) -> Tensor:
+        states.append(hidden)
+        width = base.config.get_text_config().vocab_size
+        return hidden.new_zeros(len(hidden), 1, width).as_subclass(_StandIn)
+
+    def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        patches.close()  # the head is needed now
+        steps = logits.steps if isinstance(logits, _StandIn) else None
+        if steps is None or len(states) != 1 or states[0].shape[:2] != tokens.shape:
+            return logits.new_zeros(()).as_subclass(Tensor)
+        result = then(states.pop(), _replay(steps))
+        results.append((result, _changes(result)))
+        return result
+
+    with contextlib.ExitStack() as patches, _replaced(base, "_loss_function", loss_function):
+        patches.enter_context(_replaced(head, "forward", keep_input))
+        loss: Tensor = model(**inputs, labels=tokens, use_cache=False).loss
+    is_ours = len(results) == 1 and loss is results[0][0] and _changes(loss) == results[0][1]
+    return loss if is_ours else None
+
+
+def _changes(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class _StandIn(Tensor):
+    """`steps` made it from the head's output. They are `None` if they cannot be repeated."""
+
+    steps: tuple[_Step, ...] | None = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        name, first = getattr(func, "__name__", ""), args[0] if args else None
+        is_simple = name in _PER_ELEMENT and not kwargs and isinstance(first, cls)
+        is_simple = is_simple and all(isinstance(a, int | float | torch.dtype) for a in args[1:])
+        if is_simple and result is not first:
+            result.steps = None if first.steps is None else (*first.steps, (func, args[1:]))  # type: ignore[union-attr]
+        elif not is_simple and isinstance(result, cls):
+            result.steps = None
+            if result._is_view() and isinstance(first, cls):  # it may be written through
+                first.steps = None
+        elif name == "__setitem__" and isinstance(first, cls):
+            first.steps = None
+        return result
+
+
+def _replay(steps: tuple[_Step, ...]) -> Finish:
+    def finish(logits: Tensor) -> Tensor:
+        for function, arguments in steps:
+            logits = function(logits, *arguments)
+        return logits
+
+    return finish if any(function is not Tensor.float for function, _ in steps) else None
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
+
+
+@contextlib.contextmanager
+def known_packing(is_packed: bool) -> Iterator[list[Tensor]]:
+    """Tells transformers whether rows share sequences, for which it would wait for the device.
+
+    Yields the positions that it asked about. A model that does not ask lets rows see each other.
+    """
+    asked: list[Tensor] = []
+
+    def row_numbers(positions: Tensor) -> Tensor | None:
+        asked.append(positions)
+        return (positions == 0).cumsum(-1) if is_packed else None
+
+    masks = import_extra("transformers.masking_utils", "hf")
+    with _replaced(masks, "find_packed_sequence_indices", row_numbers):
+        yield asked
