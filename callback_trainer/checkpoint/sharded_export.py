@@ -8,16 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save
 from torch import Tensor
 
 from ..distributed.ranks import Ranks
-from ..distributed.shards import local, region
+from ..distributed.shards import as_bytes, whole_in_slices
 from .errors import CheckpointError, writing
-from .tree import is_sharded
 
-_SLICE_BYTES = 4 << 20
 _FILE_BYTES = 5 * 10**9
 
 
@@ -137,7 +134,7 @@ def _write(path: Path, header: bytes, pieces: Iterator[Tensor]) -> None:
     with writing(path), path.open("wb") as file:
         file.write(header)
         for piece in pieces:
-            file.write(_as_bytes(piece.cpu()).numpy().data)
+            file.write(as_bytes(piece.cpu()).numpy().data)
 
 
 def _write_index(files: Mapping[str, list[_Weight]], path: Path) -> None:
@@ -151,7 +148,7 @@ def _write_index(files: Mapping[str, list[_Weight]], path: Path) -> None:
 
 def _pieces(model: Any, weight: _Weight, ranks: Ranks) -> Iterator[Tensor]:
     if not weight.is_converted:
-        yield from _slices(weight.value)
+        yield from whole_in_slices(weight.value)
         return
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -161,26 +158,8 @@ def _pieces(model: Any, weight: _Weight, ranks: Ranks) -> Iterator[Tensor]:
         yield from (converted[key] for key in weight.in_files)
 
 
-def _slices(value: Tensor) -> Iterator[Tensor]:
-    """Runs of whole rows. Each rank writes its part into zeros, and the highest byte wins."""
-    if not is_sharded(value) or not value.numel():
-        yield local(value).detach()
-        return
-    (rows, *columns), part = region(value), local(value).detach()
-    count = max(1, _SLICE_BYTES * len(value) // (value.numel() * value.element_size()))
-    for start in range(0, len(value), count):
-        stop = min(start + count, len(value))
-        block = part.new_zeros(stop - start, *value.shape[1:])
-        first, last = max(start, rows.start), min(stop, rows.stop)
-        if first < last and part.numel():
-            own = part[first - rows.start : last - rows.start]
-            block[(slice(first - start, last - start), *columns)] = own
-        dist.all_reduce(_as_bytes(block), dist.ReduceOp.MAX)
-        yield block
-
-
 def _whole(value: Tensor, ranks: Ranks) -> Tensor:
-    kept = [piece.cpu() for piece in _slices(value) if ranks.is_main]
+    kept = [piece.cpu() for piece in whole_in_slices(value) if ranks.is_main]
     if not ranks.is_main:
         return _hollow(value)
     return kept[0] if len(kept) == 1 else torch.cat(kept)
@@ -188,7 +167,3 @@ def _whole(value: Tensor, ranks: Ranks) -> Tensor:
 
 def _hollow(value: Tensor) -> Tensor:
     return torch.empty(value.shape, dtype=value.dtype, device="meta")
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)

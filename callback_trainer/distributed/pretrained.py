@@ -46,7 +46,8 @@ def open_pretrained(auto: Any, name: str, **options: Any) -> Any:
     if changing := sorted(_CHANGING_THE_WEIGHTS.intersection(options)):
         raise MustLoadWhole(f"{changing[0]} is set")
     files = _find_files(name, {key: options[key] for key in _LOCATING.intersection(options)})
-    model = auto.from_pretrained(name, device_map="meta", **options)
+    # There are no Hub kernels for the meta device.
+    model = auto.from_pretrained(name, **options | {"device_map": "meta", "use_kernels": False})
     if getattr(model, "is_quantized", False):
         raise MustLoadWhole("it is quantised")
     readers = _match_files(model, files)
@@ -65,7 +66,8 @@ def open_pretrained(auto: Any, name: str, **options: Any) -> Any:
         owner, _, attribute = key.rpartition(".")
         setattr(model.get_submodule(owner), attribute, values.to(buffer.dtype, copy=True))
     replace_parameters(model, lambda p: StoredParameter.like(p, by_tensor[id(p)]))
-    vars(model).pop("_kernels_device", None)  # else kernels would be chosen for the meta device
+    if options.get("use_kernels"):
+        model.set_use_kernels(True)
     return model
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 Region = tuple[slice, ...]
+_SLICE_BYTES = 4 << 20
 
 
 def _is_sharded(tensor: Tensor) -> bool:
@@ -55,3 +56,26 @@ def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         squares += torch.nn.utils.get_total_norm(held).float().square() / copies
     dist.all_reduce(squares)
     return squares.sqrt()
+
+
+def whole_in_slices(value: Tensor) -> Iterator[Tensor]:
+    """The whole tensor, some rows at a time. For a sharded one, every rank must take them all."""
+    if not _is_sharded(value) or not value.numel():
+        yield local(value).detach()
+        return
+    (rows, *columns), part = region(value), local(value).detach()
+    count = max(1, _SLICE_BYTES * len(value) // (value.numel() * value.element_size()))
+    for start in range(0, len(value), count):
+        stop = min(start + count, len(value))
+        block = part.new_zeros(stop - start, *value.shape[1:])
+        first, last = max(start, rows.start), min(stop, rows.stop)
+        if first < last and part.numel():
+            own = part[first - rows.start : last - rows.start]
+            block[(slice(first - start, last - start), *columns)] = own
+        # Every other rank has zeros there, or the same bytes.
+        dist.all_reduce(as_bytes(block), dist.ReduceOp.MAX)
+        yield block
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)

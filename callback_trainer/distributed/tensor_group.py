@@ -11,6 +11,7 @@ from ..errors import TrainingError
 from ..randomness import random_state, set_random_state
 from ..tensors import map_tensors
 from .ranks import Ranks
+from .shards import as_bytes
 
 
 class Wish(NamedTuple):
@@ -88,8 +89,7 @@ def _fingerprint(inputs: Any) -> tuple[int, ...]:
 
     def add(item: Any) -> Any:
         if isinstance(item, Tensor):
-            values = item.detach().cpu().to_dense().contiguous().view(-1)
-            sums.append(zlib.crc32(values.view(torch.uint8).numpy().data))
+            sums.append(zlib.crc32(as_bytes(item.detach().cpu().to_dense()).numpy().data))
         return item
 
     map_tensors(add, inputs)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -106,6 +107,13 @@ def _split(name: str, module: Any, style: str, mesh: Any) -> None:
         )
     for layer in layers:
         parallelize_module(layer, mesh, _STYLES[style](), src_data_rank=None)
+    if style in _WHOLE_IN_AND_OUT:
+        module.register_forward_hook(_as_own_tensor)
+
+
+def _as_own_tensor(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """A gathered output is a view, on which `logits /= 2` would lose FSDP's backward hook."""
+    return torch.ops.aten._unsafe_view(output, output.shape)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from . import batch_norm
 from .memory import index_of, on_device, on_host
 from .native import COUNT
 from .syncs import sync
@@ -145,6 +146,7 @@ def register():
     for overload in ("source_Storage", "source_Storage_storage_offset", "source_Tensor"):
         op = getattr(aten.set_, overload)
         kernels[f"set_.{overload}"] = functools.partial(op.redispatch, _CPU)
+    kernels |= batch_norm.KERNELS
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
