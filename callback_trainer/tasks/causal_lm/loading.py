@@ -8,7 +8,7 @@ import torch
 
 from ...config.errors import ConfigError
 from ...config.imports import import_extra
-from ...randomness import seeded
+from ...randomness import preserved_randomness
 from .config import CausalLMConfig
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "trust_remote_code", "local_files_only")
@@ -49,9 +49,19 @@ def load_model(config: CausalLMConfig) -> Any:
 def prepare_model(model: Any, config: CausalLMConfig, vocabulary_size: int) -> None:
     """For a loaded model and for one that was passed in."""
     if vocabulary_size > model.get_input_embeddings().num_embeddings:
-        # Frozen rows are not in a LoRA checkpoint, so each start must draw the same ones.
-        with seeded(0):
-            model.resize_token_embeddings(vocabulary_size)
+        _grow_vocabulary(model, vocabulary_size)
     if config.activation_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
+@torch.no_grad()
+def _grow_vocabulary(model: Any, size: int) -> None:
+    """New rows are the mean of the old. A LoRA checkpoint needs the same bits at each start."""
+    known = model.get_input_embeddings().num_embeddings
+    with preserved_randomness():
+        model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for weight in layer.parameters():
+            sums = [rows.sum(0, dtype=torch.float64) for rows in weight[:known].split(1024)]
+            weight[known:] = torch.stack(sums).sum(0) / known
