@@ -2,30 +2,39 @@
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
-from ..config.run_files import refuse_url
+from ..config.run_files import PINNED, refuse_url, replace_text
 from .errors import CheckpointError, DamagedCheckpoint, writing
 from .manifest import MANIFEST, Manifest, read_manifest, sync
 
 FOLDERS = {"checkpoint": "checkpoints", "snapshot": "snapshots", "export": "exports"}
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _LEFTOVER = re.compile(r"\.(step-[0-9]+)\.(partial|replaced|deleted)")
+K = TypeVar("K")
 
 
 def usual_folder(run: Path, kind: str, step: int) -> Path:
     return run / FOLDERS[kind] / f"step-{step}"
 
 
+def step_of(name: str) -> int | None:
+    """The step in a name such as `checkpoints/step-5`, if it is a saved folder's."""
+    match = _STEP.fullmatch(name.rpartition("/")[2])
+    return int(match[1]) if match else None
+
+
 def saved_folders(run: Path, kind: str) -> list[tuple[int, Path]]:
     """Steps and folders of one kind, oldest first, whether they verify or not."""
     parent = run / FOLDERS[kind]
-    named = [(_STEP.fullmatch(p.name), p) for p in parent.iterdir()] if parent.is_dir() else []
-    return sorted((int(match[1]), path) for match, path in named if match and path.is_dir())
+    named = [(step_of(path.name), path) for path in parent.iterdir()] if parent.is_dir() else []
+    return sorted((step, path) for step, path in named if step is not None and path.is_dir())
 
 
 def looks_saved(folder: Path) -> bool:
@@ -67,10 +76,12 @@ def _may_replace(folder: Path) -> bool:
     return folder.is_dir() and (not any(folder.iterdir()) or own_manifest(folder) is not None)
 
 
-def publish_folder(partial: Path, destination: Path, manifest: Manifest) -> None:
+def publish_folder(partial: Path, destination: Path, manifest: Manifest | None = None) -> None:
+    """Without `manifest`, the folder has its own already."""
     replaced = _beside(destination, "replaced")
     with writing(destination):
-        manifest.write(partial)
+        if manifest is not None:
+            manifest.write(partial)
         sync(partial)
         if destination.exists():
             shutil.rmtree(replaced, ignore_errors=True)
@@ -105,10 +116,30 @@ def tidy(run: Path) -> None:
                     shutil.rmtree(path, ignore_errors=True)
 
 
+def pin(run: Path, folders: Iterable[str]) -> None:
+    """Have retention spare these folders, named from the run folder, in place of earlier ones."""
+    with writing(run / PINNED):
+        replace_text(run / PINNED, json.dumps(list(folders)))
+
+
+def pinned(run: Path) -> list[str]:
+    try:
+        return [str(name) for name in json.loads((run / PINNED).read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def outdated(saved: Mapping[K, Manifest], keep: int) -> list[K]:
+    """Of the folders of one kind, all but the newest `keep` and the newest that is finite."""
+    by_age = sorted(saved, key=lambda folder: saved[folder].step)
+    finite = [folder for folder in by_age if saved[folder].finite is not False]
+    return [folder for folder in by_age[:-keep] if folder not in finite[-1:]]
+
+
 def retain(
     run: Path, kind: str, up_to: int, keep: int, spare: Path | None, warn: Callable[[str], None]
 ) -> None:
-    """Delete folders up to step `up_to`, but the newest `keep`, the newest finite, and `spare`."""
+    """Delete folders up to step `up_to`, but `spare`, the pinned, and those not `outdated`."""
     ours = {
         path: found
         for step, path in saved_folders(run, kind)
@@ -116,9 +147,8 @@ def retain(
         and (found := own_manifest(path))
         and (found.kind, found.step) == (kind, step)
     }
-    finite = [path for path, found in ours.items() if found.finite is not False]
-    spared = {path.resolve() for path in [*finite[-1:], spare] if path is not None}
-    for path in list(ours)[:-keep]:
+    spared = {(run / name).resolve() for name in [*pinned(run), spare] if name is not None}
+    for path in outdated(ours, keep):
         if path.resolve() not in spared:
             try:
                 # Renamed first, so that no folder is ever seen half deleted.

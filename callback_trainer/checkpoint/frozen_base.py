@@ -20,7 +20,10 @@ def base_keys(model: nn.Module, rebuilt: bool) -> list[str]:
     `rebuilt` says that the trainer built the model, from its seed. Of a model that was built
     elsewhere, only the pretrained part is sure to come out the same.
     """
-    if not any(hasattr(module, "peft_config") for module in model.modules()):
+    adapters = [c for m in model.modules() for c in getattr(m, "peft_config", {}).values()]
+    # PiSSA and its kin rewrite the base with a decomposition, whose bits depend on the machine.
+    starts = {getattr(config, "init_lora_weights", True) for config in adapters}
+    if not adapters or not starts <= {True, False, "gaussian", "eva", "orthogonal"}:
         return []
     sources = [model] if rebuilt else _pretrained_parts(model)
     provided = {id(module) for source in sources for module in source.modules()}

@@ -47,17 +47,7 @@ def read_manifest(folder: Path) -> Manifest:
         refuse_url(folder)
         raise CheckpointError(f"{folder} is no checkpoint: there is no such folder.")
     try:
-        content = json.loads(file.read_bytes())
-        name, version = content.pop("format"), content.pop("format_version")
-        if name == FORMAT and version > FORMAT_VERSION:
-            raise CheckpointError(
-                f"{file} has format version {version}, which is newer than this release reads "
-                f"({FORMAT_VERSION}). Upgrade callback_trainer."
-            )
-        if name == FORMAT and version >= 1 and content.pop("crc32") == _own_crc(content):
-            return Manifest(**content)
-    except CheckpointError:
-        raise
+        return parse_manifest(file.read_bytes(), str(file))
     except FileNotFoundError:
         raise DamagedCheckpoint(
             f"{folder} is no checkpoint: it has no {MANIFEST}. A checkpoint is a folder such as "
@@ -65,8 +55,23 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {file}: {error.strerror}.") from error
+
+
+def parse_manifest(data: bytes, file: str) -> Manifest:
+    try:
+        content = json.loads(data)
+        name, version = content.pop("format"), content.pop("format_version")
+        is_known = name == FORMAT and 1 <= version <= FORMAT_VERSION
+        is_newer = name == FORMAT and version > FORMAT_VERSION
+        if is_known and content.pop("crc32") == _own_crc(content):
+            return Manifest(**content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        pass
+        is_newer = False
+    if is_newer:
+        raise CheckpointError(
+            f"{file} has format version {version}, which is newer than this release reads "
+            f"({FORMAT_VERSION}). Upgrade callback_trainer."
+        )
     raise DamagedCheckpoint(f"{file} is damaged.")
 
 

@@ -16,6 +16,12 @@ LOG = "train.log"
 METRICS = "metrics.jsonl"
 RESULT = "train_result.json"
 TRACKERS = "trackers.json"
+ROLLBACKS = "rollbacks.jsonl"
+PINNED = "pinned.json"
+STALL = "stall.json"
+MIRROR_ID = "mirror-id"
+RECORDS = (CONFIG, LOG, METRICS, RESULT, TRACKERS, ROLLBACKS, PINNED, "experiments.log")
+"""What belongs to a copy of the run, besides its saved folders."""
 HEARTBEAT_SECONDS = 2.0
 _SILENT_SECONDS = 60
 _SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")  # a single letter would be a drive
