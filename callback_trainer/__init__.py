@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .integrations.trackers import Track
     from .tasks.causal_lm.config import CausalLMConfig
     from .tasks.causal_lm.trainer import CausalLMTrainer
+    from .tasks.dpo.trainer import DPOConfig, DPOTrainer
     from .training.decorators import every, main_process_only, training_only
     from .training.state import Control, TrainerState
     from .training.trainer import Trainer
@@ -50,6 +51,7 @@ _LAZY = {
     "integrations.trackers": ["Track"],
     "tasks.causal_lm.config": ["CausalLMConfig"],
     "tasks.causal_lm.trainer": ["CausalLMTrainer"],
+    "tasks.dpo.trainer": ["DPOConfig", "DPOTrainer"],
     "checkpoint.errors": ["CheckpointError"],
     "config.errors": ["ConfigError"],
     "config.hooks": ["CheckpointHook", "HooksConfig", "LossLog", "OtherLog", "TrainStepHook"],
@@ -72,6 +74,8 @@ __all__ = [
     "CheckpointHook",
     "ConfigError",
     "Control",
+    "DPOConfig",
+    "DPOTrainer",
     "EarlyStopping",
     "GenerateSamples",
     "Handle",

@@ -1,6 +1,6 @@
 # Teaches a model to prefer the plain answer. Needs the `hf` extra.
 #   callback-trainer train examples/dpo.yaml
-trainer: dpo.py:DPOTrainer
+trainer: dpo
 model: distilbert/distilgpt2
 train_file: data/preferences.jsonl
 eval_share: 0.17

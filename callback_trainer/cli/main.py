@@ -13,6 +13,7 @@ _COMMANDS = {
     "demo": ("train:demo", "train a small language model in about a minute, with no download"),
     "train": ("train:train", "train from a recipe, or go on with its run"),
     "callbacks": ("train:show_callbacks", "list a recipe's callbacks in firing order"),
+    "preview": ("preview:preview", "show a language recipe's examples as the model sees them"),
     "status": ("status:show_status", "say how a run is doing"),
     "plot": ("inspect_runs:plot", "draw the curves of one run or several"),
     "check": ("check:check", "rehearse a recipe, with a resume, in a scratch folder"),
@@ -30,9 +31,9 @@ def build_parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         for name, (_, text) in _COMMANDS.items()
     }
-    for name in ("train", "callbacks", "check"):
+    for name in ("train", "callbacks", "check", "preview"):
         commands[name].add_argument("recipe", metavar="RECIPE", help="a YAML or JSON file")
-    for name in ("demo", "train", "callbacks", "check"):
+    for name in ("demo", "train", "callbacks", "check", "preview"):
         commands[name].add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="settings to change"
         )
@@ -48,6 +49,9 @@ def build_parser() -> argparse.ArgumentParser:
             action="store_true",
             help="time stages and callbacks, and see what they change",
         )
+    commands["preview"].add_argument(
+        "--examples", type=int, default=3, metavar="N", help="how many (default: %(default)s)"
+    )
     commands["plot"].add_argument("runs", nargs="+", metavar="RUN")
     commands["plot"].add_argument("-o", "--output", metavar="FILE", help="default: plot.png")
     compare = commands["compare"]

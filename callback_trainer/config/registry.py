@@ -11,7 +11,10 @@ from .imports import import_object
 BUILT_IN_TRAINERS = {
     "demo": "callback_trainer.tasks.demo:DemoTrainer",
     "causal-lm": "callback_trainer.tasks.causal_lm.trainer:CausalLMTrainer",
+    "dpo": "callback_trainer.tasks.dpo.trainer:DPOTrainer",
 }
+# Built in since 0.2.0. A program may have had a trainer of this name before, and that one wins.
+_YIELDING = {"dpo"}
 BUILT_IN_CALLBACKS = {
     "EarlyStopping": "callback_trainer.callbacks.early_stopping:EarlyStopping",
     "EMA": "callback_trainer.callbacks.ema:EMA",
@@ -37,9 +40,11 @@ def register_trainer(cls: type, names: object) -> None:
     listed = (names,) if isinstance(names, str) else names
     if not isinstance(listed, tuple | list) or not all(isinstance(n, str) and n for n in listed):
         raise ConfigError(f"{cls.__name__}.name must be a string or a tuple of them: {names!r}.")
+    listed = [n for n in listed if n not in _YIELDING or BUILT_IN_TRAINERS[n] != _path(cls)]
     for name in listed:
         holder = _trainers.get(name)
-        taken_by = _path(holder) if holder else BUILT_IN_TRAINERS.get(name, _path(cls))
+        built_in = _path(cls) if name in _YIELDING else BUILT_IN_TRAINERS.get(name, _path(cls))
+        taken_by = _path(holder) if holder else built_in
         if taken_by != _path(cls) and not (holder and _same_source(holder, cls)):
             raise ConfigError(
                 f"The trainer name {name!r} is taken by {taken_by}. Give {cls.__name__} another."

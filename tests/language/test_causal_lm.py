@@ -265,13 +265,3 @@ def test_the_chat_example_on_a_tiny_model(tiny):
     assert Path("run/experiments.log").exists() and list(
         Path("run/exports").glob("*/adapter_model.safetensors")
     )
-
-
-def test_the_preference_example_on_a_tiny_model(tiny):
-    overrides = [f"model={tiny}", "output_dir=run", "learning_rate=1e-2", "log_every=1", "epochs=3"]
-    history = build_trainer(ROOT / "examples/dpo.yaml", overrides).train().log_history
-    assert history[0]["loss"] == pytest.approx(
-        math.log(2), abs=1e-5
-    )  # the policy starts as its reference
-    assert history[-1]["eval_loss"] < 0.6 and history[-1]["eval_preferred"] > 0.7
-    assert "perplexity" not in history[-1]

@@ -100,8 +100,8 @@ class Corpus:
             is_share = split == "eval" and self._config.eval_share
             remedy = "Raise eval_share" if is_share else "Check the file"
             raise DataError(f"{'; '.join([f'{summary} gave no example', *found])}. {remedy}.")
-        tokens = f"{counts['tokens']:,} tokens in all"
-        self._report(f"{summary} gave {len(dataset):,} sequences of {tokens}.", "INFO")
+        made = f"{len(dataset):,} {getattr(dataset, 'unit', 'sequences')}"
+        self._report(f"{summary} gave {made} of {counts['tokens']:,} tokens in all.", "INFO")
         if found:
             self._report(f"{summary}, of which {', and '.join(found)}.", "WARNING")
 

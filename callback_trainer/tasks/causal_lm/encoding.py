@@ -159,8 +159,9 @@ def _left_out(
     if "tools" in options and template.writes(text, turns, tools=None):
         missing.append("`tools`")
     plain = {key: value for key, value in turns[-1].items() if key not in _REASONING}
-    has_reasoning = any(not is_blank(turns[-1].get(key)) for key in _REASONING)
-    if has_reasoning and template.writes(text, [*turns[:-1], plain]):
+    thoughts, _, plain["content"] = plain["content"].rpartition("</think>")
+    reasoning = [thoughts.replace("<think>", ""), *map(turns[-1].get, _REASONING)]
+    if not all(map(is_blank, reasoning)) and template.writes(text, [*turns[:-1], plain]):
         missing.append("reasoning")
     for turn in turns:
         if turn["role"] in ("system", "developer") and turn["content"].strip() not in text:

@@ -8,7 +8,7 @@ batch, so nothing is read back from the device.
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,53 +19,12 @@ from ...data.batches import IGNORED_LABEL
 from ...randomness import random_state, set_random_state
 from .head import head_losses
 from .headless import Finish, base_of, can_run_headless, known_packing, run_headless
+from .layout import HostBatch
 from .passes import Pass, Stretch, plan_passes, stretches_of
 
 # What one more pass costs, in tokens. A GPU has idle time to fill first, and under FSDP each
 # pass gathers every weight again.
 _CPU_PASS_COST, _GPU_PASS_COST, _SHARDED_PASS_COST = 48, 4096, 10**12
-_PADDED_KEYS = {"input_ids", "attention_mask", "labels"}
-_PACKED_KEYS = {"input_ids", "position_ids", "labels"}
-
-
-class HostBatch:
-    """A batch that is padded on the right or packed, with the host's copy of its layout."""
-
-    def __init__(self, batch: Mapping[str, Tensor], on_host: Callable[[Tensor], Tensor]) -> None:
-        self.input_ids, self.labels = batch["input_ids"], on_host(batch["labels"])
-        self.positions = on_host(batch["position_ids"]) if "position_ids" in batch else None
-        if self.positions is not None:
-            self.labels = self.labels.masked_fill(self.positions == 0, IGNORED_LABEL)
-        self.count = int((self.labels[:, 1:] != IGNORED_LABEL).sum())
-
-    def on_device(self, tensor: Tensor) -> Tensor:
-        is_cuda = self.input_ids.is_cuda
-        pinned = tensor.pin_memory() if is_cuda else tensor
-        return pinned.to(self.input_ids.device, non_blocking=is_cuda)
-
-    def tokens(self, step: Pass) -> Tensor:
-        return self.input_ids.flatten()[self.on_device(step.tokens)]
-
-    def targets(self, indices: Tensor) -> Tensor:
-        return self.on_device(self.labels.flatten()[indices])
-
-
-def is_packed(batch: Mapping[str, Any], on_host: Callable[[Tensor], Tensor]) -> bool:
-    """Whether each row's positions count up from 0, with no mask beside them."""
-    if set(batch) != _PACKED_KEYS or batch["position_ids"].shape != batch["input_ids"].shape:
-        return False
-    positions = on_host(batch["position_ids"])
-    goes_on = positions.diff(prepend=positions.new_full((len(positions), 1), -1)) == 1
-    return bool((goes_on | (positions == 0)).all())
-
-
-def is_padded(batch: Mapping[str, Any], on_host: Callable[[Tensor], Tensor]) -> bool:
-    """Whether no padding comes before a label. A causal model then needs no mask."""
-    if set(batch) != _PADDED_KEYS or batch["attention_mask"].dim() != 2:
-        return False
-    counted = on_host(batch["labels"])[:, 1:] != IGNORED_LABEL
-    unbroken = (on_host(batch["attention_mask"]) == 1).cumprod(1).bool()[:, :-1]
-    return not (counted & ~unbroken).any()
 
 
 class LeanLoss:
@@ -201,8 +160,8 @@ def _only_attends(base: Any) -> bool:
 
 def full_log_probabilities(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
     """Each sequence's sum over its labels, from all of the model's logits."""
-    inputs = {key: value for key, value in batch.items() if key != "labels"}
-    labels = batch["labels"][:, 1:]
+    inputs = {key: value.flatten(0, -2) for key, value in batch.items()}
+    labels = inputs.pop("labels")[:, 1:]
     # Prompt tuning puts positions of its own in front.
     logits = model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
     losses = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")

@@ -17,7 +17,8 @@ from .config import CausalLMConfig, stock_settings
 from .corpus import Corpus, in_chunks
 from .encoding import Example, is_chat
 from .held_out import settle_split
-from .lean_loss import HostBatch, LeanLoss, full_log_probabilities, is_packed, is_padded
+from .layout import HostBatch, is_packed, is_padded
+from .lean_loss import LeanLoss, full_log_probabilities
 from .loading import hub_options, load_model, prepare_model, transformers
 from .packing import PackedRows
 from .rows import FORMS, Forms, forms_among
@@ -167,7 +168,8 @@ class CausalLMTrainer(Trainer):
         losses = None
         if self.__is_lean and is_padded(batch, self.on_host):
             losses = self.__lean_loss().per_sequence(HostBatch(batch, self.on_host))
-        return full_log_probabilities(self.model, batch) if losses is None else -losses
+        found = full_log_probabilities(self.model, batch) if losses is None else -losses
+        return found.view(batch["labels"].shape[:-1])
 
     @property
     def __is_lean(self) -> bool:

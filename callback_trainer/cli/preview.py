@@ -1,0 +1,101 @@
+"""`callback-trainer preview`: a recipe's examples as the model sees them."""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..config.errors import ConfigError
+from ..config.recipes import Recipe, config_class_of
+from ..core.errors import printable
+from ..data.batches import IGNORED_LABEL
+from ..tasks.causal_lm.held_out import settle_split
+from ..tasks.causal_lm.trainer import CausalLMTrainer
+
+_OPEN, _CLOSE = "[[", "]]"
+
+
+class _Shown(Exception):
+    """Ends the building of the trainer, before its model loads."""
+
+
+def preview(arguments: argparse.Namespace) -> None:
+    recipe = Recipe.read(arguments.recipe, arguments.overrides)
+    cls = recipe.trainer_class()
+    if not issubclass(cls, CausalLMTrainer):
+        raise ConfigError(
+            f"preview is for causal-lm, dpo and their subclasses, not {cls.__name__}."
+        )
+    if arguments.examples < 0:
+        raise ConfigError(f"--examples takes a count, not {arguments.examples}.")
+    config: Any = recipe.config(config_class_of(cls))
+    if config.output_dir is not None:
+        settle_split(config, config.output_dir)
+
+    def show(trainer: CausalLMTrainer) -> None:
+        datasets = {split: trainer.create_data(split) for split in ("train", "eval")}
+        if datasets["train"] is None:
+            raise ConfigError("There is no data to preview. Set train_file.")
+        print(f"What is learnt stands between {_OPEN} and {_CLOSE}.")
+        for title, example in _sequences(datasets["train"], arguments.examples):
+            print(
+                f"\n--- {title}: {len(example['input_ids']):,} tokens, {_learnt(example):,} learnt"
+            )
+            print(_marked(trainer.tokenizer, example))
+        print()
+        for split, dataset in datasets.items():
+            if dataset is not None:
+                print(f"{split}: {_lengths(dataset)}")
+        raise _Shown
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(_Shown):
+        config.output_dir, config.device = scratch, "cpu"
+        cls(config, callbacks=[("pre-create-model", show)])
+
+
+def _sequences(dataset: Any, count: int | None = None) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for number, item in enumerate(itertools.islice(dataset, count), 1):
+        if isinstance(item, Mapping):
+            yield f"example {number}", item
+        else:
+            for side, example in zip(("chosen", "rejected"), item, strict=False):
+                yield f"example {number}, {side}", example
+
+
+def _counts(example: Mapping[str, Any]) -> list[bool]:
+    """For each token, whether it is learnt. Nothing predicts the first."""
+    labels = torch.as_tensor(example.get("labels", example["input_ids"]))
+    return [False, *(labels[1:] != IGNORED_LABEL).tolist()]
+
+
+def _learnt(example: Mapping[str, Any]) -> int:
+    return sum(_counts(example))
+
+
+def _marked(tokenizer: Any, example: Mapping[str, Any]) -> str:
+    ids = torch.as_tensor(example["input_ids"]).tolist()
+    pieces, end, shown = [], 0, 0
+    for is_learnt, group in itertools.groupby(_counts(example)):
+        end += len(list(group))
+        # From the start each time, as a piece alone may lose its leading space.
+        text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        text = text if end == len(ids) else text.rstrip("\ufffd")  # half of a character
+        pieces.append(f"{_OPEN}{text[shown:]}{_CLOSE}" if is_learnt else text[shown:])
+        shown = len(text)
+    return printable("".join(pieces))
+
+
+def _lengths(dataset: Any) -> str:
+    if not hasattr(dataset, "__len__"):
+        return "a stream, which has not been counted"
+    sizes = [(len(example["input_ids"]), _learnt(example)) for _, example in _sequences(dataset)]
+    lengths, learnt = zip(*sizes, strict=True)
+    return (
+        f"{len(lengths):,} sequences of {min(lengths):,} to {max(lengths):,} tokens (median "
+        f"{statistics.median_low(lengths):,}); {sum(learnt):,} of {sum(lengths):,} are learnt"
+    )

@@ -1,0 +1,1 @@
+"""The `dpo` trainer: direct preference optimisation, from pairs of answers."""

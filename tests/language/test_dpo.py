@@ -1,0 +1,158 @@
+"""The dpo trainer, against the formula and a plain loop."""
+
+import copy
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import ROOT, ask, at_step, weights
+from tiny_lm import END, causal_lm, make_model
+
+from callback_trainer import ConfigError, DPOTrainer, LoRA, Trainer, TrainingError, build_trainer
+from callback_trainer.config import registry
+
+ROWS = [
+    {"prompt": "so " * (n * 7 % 30) + "?", "chosen": "yes" + "!" * n, "rejected": "no" * (6 - n)}
+    for n in range(6)
+]
+
+
+def dpo(model, rows, *callbacks, **settings):
+    return causal_lm(model, rows, *callbacks, trainer="dpo", shuffle=False, **settings)
+
+
+def log_probability(model, tokenizer, prompt, answer):
+    before, after = tokenizer([prompt, answer + END]).input_ids
+    scores = model(torch.tensor([before + after])).logits[0].log_softmax(1)
+    return sum(scores[len(before) + n - 1, token] for n, token in enumerate(after))
+
+
+def by_the_formula(model, reference, tokenizer, rows, beta):
+    def gain(row, side):
+        ours, theirs = (
+            log_probability(m, tokenizer, row["prompt"], row[side]) for m in (model, reference)
+        )
+        return ours - theirs.detach()
+
+    margins = [beta * (gain(row, "chosen") - gain(row, "rejected")) for row in rows]
+    return sum(torch.log(1 + torch.exp(-margin)) for margin in margins) / len(rows)
+
+
+@pytest.mark.parametrize(
+    ("lora", "settings"),
+    [
+        (None, {}),
+        (None, {"lean_loss": False}),
+        (None, {"batch_size": 4, "gradient_accumulation_steps": 2}),
+        (None, {"activation_checkpointing": True}),
+        (LoRA(), {"activation_checkpointing": True}),
+        (LoRA(options={"bias": "all"}), {}),
+    ],
+)
+def test_training_follows_the_formula(lora, settings):
+    base = make_model("base", dropout=0.3)  # which must not be in either pass
+    settings = {
+        "optimizer": "sgd",
+        "learning_rate": 0.05,
+        "max_steps": 3,
+        "log_every": 1,
+    } | settings
+    trainer = dpo(base, ROWS, *filter(None, [lora]), beta=0.3, **settings)
+    model, reference = copy.deepcopy(trainer.model).eval(), copy.deepcopy(trainer.model).eval()
+    optimizer, expected = torch.optim.SGD(model.parameters(), 0.05), []
+    for _ in range(3):
+        loss = by_the_formula(model, reference, trainer.tokenizer, ROWS, 0.3)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    passes = []
+    first_layer = next(m for name, m in trainer.model.named_modules() if name.endswith("0.ln_1"))
+    first_layer.register_forward_pre_hook(
+        lambda *_: passes.append(torch._C._current_graph_task_id())
+    )
+    history = trainer.train().log_history
+    assert [record["loss"] for record in history] == pytest.approx(expected, abs=1e-5)
+    assert expected[0] == pytest.approx(math.log(2)) and expected[2] < expected[0] - 1e-4
+    for ours, theirs in zip(trainer.model.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+    runs_again_in_backward = any(task != -1 for task in passes)
+    assert runs_again_in_backward == ("activation_checkpointing" in settings)
+
+
+def test_one_model_is_loaded_and_a_resume_keeps_the_first_reference(tiny, monkeypatch):
+    loads, load = [], transformers.AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM,
+        "from_pretrained",
+        lambda *args, **kwargs: loads.append(1) or load(*args, **kwargs),
+    )
+    settings = {"batch_size": 2, "epochs": 2, "eval_share": 0.34}
+    whole = dpo(tiny, ROWS, output_dir="whole", **settings)
+    whole.train()
+    assert len(loads) == 1
+    dpo(tiny, ROWS, at_step(1, ask("pause")), output_dir="run", **settings).train()
+    resumed = dpo(tiny, ROWS, output_dir="run", **settings)
+    assert resumed.train().log_history[-1]["eval_loss"] == whole.state.log_history[-1]["eval_loss"]
+    assert weights(resumed).equal(weights(whole))
+    other = [row | {"chosen": "new"} for row in ROWS]
+    with pytest.raises(TrainingError, match="no reference for this batch"):
+        dpo(tiny, other, output_dir="run", **settings | {"epochs": 3}).train()
+
+
+def learnt(trainer):
+    return [
+        [trainer.tokenizer.decode(side["labels"][side["labels"] >= 0]) for side in pair]
+        for pair in trainer.train_dataloader.dataset
+    ]
+
+
+def test_every_form_of_a_pair_gives_the_same_tokens(tiny):
+    def say(role, content):
+        return {"role": role, "content": content}
+
+    context = [say("user", "a"), say("assistant", "b"), say("user", "c")]
+    good, bad = [say("assistant", "good")], [say("assistant", "bad")]
+    rows = [
+        {"prompt": context, "chosen": good, "rejected": bad},
+        {"prompt": context, "chosen": "good", "rejected": "bad"},
+        {"chosen": context + good, "rejected": context + bad},
+        {"prompt": "c", "chosen": context + good, "rejected": context + bad},
+    ]
+    trainer = dpo(tiny, rows)
+    assert learnt(trainer) == [[f"good{END}", f"bad{END}"]] * 4
+    expected = trainer.tokenizer.apply_chat_template(context + bad, return_dict=False)
+    assert all(p[1]["input_ids"].tolist() == expected for p in trainer.train_dataloader.dataset)
+
+
+def test_a_pair_is_cut_to_max_length_or_dropped_whole(tiny, capsys):
+    rows = [("a" * 9, "b", "c"), ("a", "b" * 9, "c"), ("a", "", "c"), ("a", "d", "e")]
+    rows = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows]
+    assert learnt(dpo(tiny, rows, max_length=4)) == [["bbb", f"c{END}"], [f"d{END}", f"e{END}"]]
+    assert "4 rows, of which 1 cut to max_length (4), and 1 dropped" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="Remove packing"):
+        dpo(tiny, rows, packing=True)
+
+
+def test_a_program_keeps_its_own_trainer_named_dpo(monkeypatch):
+    monkeypatch.setattr(registry, "_trainers", dict(registry._trainers))
+    assert registry.find_trainer("dpo") is DPOTrainer
+
+    class Theirs(Trainer):
+        name = "dpo"
+
+    assert registry.find_trainer("dpo") is Theirs
+
+
+@pytest.mark.parametrize(
+    "recipe", [ROOT / "examples", Path(__file__).parent / "released"], ids=["now", "0.1.0"]
+)
+def test_the_example_on_a_tiny_model(tiny, recipe):
+    overrides = [f"model={tiny}", "output_dir=run", "learning_rate=1e-2", "log_every=1", "epochs=3"]
+    overrides += [f"train_file={ROOT}/examples/data/preferences.jsonl"]
+    history = build_trainer(recipe / "dpo.yaml", overrides).train().log_history
+    assert history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert history[-1]["eval_loss"] < 0.6 and history[-1]["eval_preferred"] > 0.7
+    assert "perplexity" not in history[-1]
