@@ -61,6 +61,7 @@ class LoRA:
         adapted.save_pretrained = functools.partial(
             save_merged if self.merge else save_adapters, adapted
         )
+        adapted.exports_merged = self.merge
         return adapted
 
     def _check_export_of_tokens(self, trainer: Trainer, adapted: Any) -> None:

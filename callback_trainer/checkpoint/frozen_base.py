@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.ranks import Ranks
+from ..distributed.shards import as_bytes, whole_in_slices
 from .errors import CheckpointError
 from .sparse import is_sparse, sparse_parts
 from .tree import is_sharded
@@ -61,8 +62,6 @@ def _is_frozen(key: str, value: Any, owner: nn.Module) -> bool:
 
 def fingerprint(value: Any) -> str:
     """Of the whole value, however it is sharded. For a sharded one, every rank must call this."""
-    if is_sharded(value):
-        value = value.detach().full_tensor()
     return f"{_crc(value):08x}"
 
 
@@ -75,14 +74,17 @@ def _crc(value: Any) -> int:
         return zlib.crc32(repr([_crc(part) for part in value]).encode())
     if not isinstance(value, Tensor):
         return zlib.crc32(repr(value).encode())
-    if hasattr(value, "__tensor_flatten__"):  # a wrapper around packed values and their scales
+    if hasattr(value, "__tensor_flatten__") and not is_sharded(value):
+        # A wrapper around packed values and their scales.
         return _crc([getattr(value, name) for name in value.__tensor_flatten__()[0]])
     if value.is_quantized:
         return _crc(value.dequantize())
     if is_sparse(value):
         return _crc(list(sparse_parts(value).values()))
-    data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return zlib.crc32(data.data, _crc(f"{value.dtype} {list(value.shape)}"))
+    crc = _crc(f"{value.dtype} {list(value.shape)}")
+    for rows in whole_in_slices(value):
+        crc = zlib.crc32(as_bytes(rows.cpu()).numpy().data, crc)
+    return crc
 
 
 class FrozenBase:

@@ -1,6 +1,7 @@
 """The export of a sharded model. Its weights pass through the main process a slice at a time."""
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -27,46 +28,39 @@ class _Weight(NamedTuple):
     is_converted: bool
 
 
-def adapter_weights(model: Any, state: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
-    """The state with what peft saves whole on the main process, and the rest on the meta device."""
-    from peft import get_peft_model_state_dict
-
-    weights = {name: _hollow(value) for name, value in state.items()}
-    saved = {
-        id(value)
-        for adapter in model.peft_config
-        for value in get_peft_model_state_dict(model, dict(weights), adapter).values()
-    }
-    wanted = [name for name, value in weights.items() if id(value) in saved]
-    return weights | {name: _whole(state[name], ranks) for name in wanted}
+def can_stream(model: Any) -> bool:
+    """False for a model whose `save_pretrained` we do not know, which needs whole weights."""
+    saver = getattr(model, "save_pretrained", None)
+    is_usual = getattr(saver, "__qualname__", "") == "PreTrainedModel.save_pretrained"
+    is_special = hasattr(model, "peft_config") or getattr(model, "is_quantized", False)
+    return saver is None or (is_usual and not is_special)
 
 
-def write_weights(model: Any, state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
+def stream_export(model: Any, state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
     """Every rank must call this. A transformers model gets its usual names, files and index."""
-    is_pretrained = hasattr(model, "base_model_prefix")
+    is_pretrained = hasattr(model, "save_pretrained")
     weights = _as_transformers_saves(model, state) if is_pretrained else _as_they_are(state)
     groups = _by_file(weights, _FILE_BYTES if is_pretrained else math.inf)
     names = [f"model-{n:05}-of-{len(groups):05}.safetensors" for n in range(1, len(groups) + 1)]
     files = dict(zip(names if len(groups) > 1 else ["model.safetensors"], groups, strict=True))
-    headers = {name: _header(group) for name, group in files.items()}  # may fail, on all alike
-    for name, group in files.items():
-        pieces = (piece for weight in group for piece in _pieces(model, weight, ranks))
-        failure = None
+    streams = {name: _pieces(model, group, ranks) for name, group in files.items()}
+    try:
         if ranks.is_main:
-            try:
-                _write(folder / name, headers[name], pieces)
-            except CheckpointError as error:
-                failure = error
-        for _ in pieces:  # after a failure too, since the others are still sending
+            if is_pretrained:
+                model.save_pretrained(folder, state_dict={})  # for the configs
+                (folder / "model.safetensors").unlink(missing_ok=True)
+            for name, group in files.items():
+                _write(folder / name, _header(group), streams[name])
+            if len(files) > 1:
+                _write_index(files, folder / "model.safetensors.index.json")
+    finally:
+        # The others go on sending, also if the main process has failed to write.
+        for _ in itertools.chain(*streams.values()):
             pass
-        if failure := ranks.on_main("a file of an export", lambda found=failure: [found])[0]:  # type: ignore[misc]
-            raise failure
-    if ranks.is_main and len(files) > 1:
-        _write_index(files, folder / "model.safetensors.index.json")
 
 
 def _as_they_are(state: Mapping[str, Tensor]) -> list[_Weight]:
-    return [_Weight(name, value, {name: _hollow(value)}, False) for name, value in state.items()]
+    return [_Weight(name, value, {name: hollow(value)}, False) for name, value in state.items()]
 
 
 def _as_transformers_saves(model: Any, state: Mapping[str, Tensor]) -> list[_Weight]:
@@ -146,24 +140,26 @@ def _write_index(files: Mapping[str, list[_Weight]], path: Path) -> None:
         path.write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def _pieces(model: Any, weight: _Weight, ranks: Ranks) -> Iterator[Tensor]:
-    if not weight.is_converted:
-        yield from whole_in_slices(weight.value)
-        return
-    from transformers.core_model_loading import revert_weight_conversion
+def _pieces(model: Any, weights: list[_Weight], ranks: Ranks) -> Iterator[Tensor]:
+    for weight in weights:
+        if not weight.is_converted:
+            yield from whole_in_slices(weight.value)
+            continue
+        from transformers.core_model_loading import revert_weight_conversion
 
-    whole = _whole(weight.value, ranks)
-    if ranks.is_main:
-        converted = revert_weight_conversion(model, {weight.name: whole})
-        yield from (converted[key] for key in weight.in_files)
+        whole = whole_on_main(weight.value, ranks)
+        if ranks.is_main:
+            converted = revert_weight_conversion(model, {weight.name: whole})
+            yield from (converted[key] for key in weight.in_files)
 
 
-def _whole(value: Tensor, ranks: Ranks) -> Tensor:
+def whole_on_main(value: Tensor, ranks: Ranks) -> Tensor:
+    """On the CPU. The other ranks get a tensor on the meta device."""
     kept = [piece.cpu() for piece in whole_in_slices(value) if ranks.is_main]
     if not ranks.is_main:
-        return _hollow(value)
+        return hollow(value)
     return kept[0] if len(kept) == 1 else torch.cat(kept)
 
 
-def _hollow(value: Tensor) -> Tensor:
+def hollow(value: Tensor) -> Tensor:
     return torch.empty(value.shape, dtype=value.dtype, device="meta")

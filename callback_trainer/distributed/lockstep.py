@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..errors import TrainingError
 from ..tensors import map_tensors
-from .ranks import Ranks, Tally
+from .ranks import OutOfStep, Ranks, Tally
 from .stand_in import Call, StandIn, zero_from
 from .tensor_group import TensorGroup, Wish
 
@@ -40,29 +41,51 @@ class Lockstep:
         self._model, self._ranks, self._device = model, ranks, device
         self._make_room = make_room
         self._stand_in = StandIn(model, units, device)
-        self.group = TensorGroup(ranks, device) if ranks.tensor_size > 1 else None
+        self._group = TensorGroup(ranks, device) if ranks.tensor_size > 1 else None
         self._outputs: list[Tensor] = []  # of the passes that no backward pass has followed
         self._inputs: Any = None
         self._agreed = 0  # batches still to run without meeting
+        self._passes_promised = self._passes_run = 0  # forward, in each of those batches
         before, after = map(torch.compiler.disable, (self._before_forward, self._after_forward))
         model.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
         model.register_forward_hook(after)
         ranks.mediator = lambda values: self._wait_for_turn(Wish(), values)[1].rest
 
-    def offer(self, weight: float, batches: int) -> None:
-        """This rank's next batches, the first of which has `weight`, hold no surprises."""
+    def share_skip(self, skips: bool) -> bool:
+        """At the start of a batch: whether any rank of this tensor group skips it."""
+        if self._group is None or self._agreed:
+            return skips
+        while True:
+            wish, passing = self._group.settle(Wish(skips=skips))
+            if wish.skips is not None:
+                return wish.skips
+            if self._take_part(wish, passing, ()):
+                raise OutOfStep(
+                    f"Rank {self._ranks.rank} begins a batch, and others of its tensor group do "
+                    "not. Give them the same batches, by trainer.data_rank."
+                )
+
+    def offer(self, weight: float, batches: int, passes: int) -> None:
+        """Each of this rank's next batches takes so many forward passes, and one backward pass."""
         if self._agreed:
             return
-        _, meeting = self._wait_for_turn(Wish(weight=weight, offer=batches))
-        if meeting.offer.min and meeting.weight.max:
+        _, meeting = self._wait_for_turn(Wish(weight=weight, offer=batches), [passes])
+        if meeting.offer.min and meeting.weight.max and meeting.rest[0].is_unanimous:
             self._make_room(meeting.weight.max)
             self._agree_on(int(meeting.offer.min))
+            self._passes_promised, self._passes_run = passes, 0
 
     def _agree_on(self, batches: int) -> None:
         # The root's weights are needed again as soon as the forward pass ends. They may stay
         # gathered only where a backward pass is sure to follow and put them away.
         self._model.set_reshard_after_forward(not batches, recurse=False)
         self._agreed = batches
+
+    def _refuse_broken_promise(self) -> None:
+        raise TrainingError(
+            f"passes_per_batch() gave {self._passes_promised}, but this batch has taken "
+            f"{self._passes_run}. Let it return None if the number of the model's calls varies."
+        )
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if self._stand_in.is_running:
@@ -71,8 +94,12 @@ class Lockstep:
             self._inputs = args, kwargs
             self._wait_for_turn(Wish(forward=True))
             self._inputs = None
-        elif self.group:
-            self.group.check_inputs((args, kwargs))
+            return
+        self._passes_run += 1
+        if self._passes_run > self._passes_promised:
+            self._refuse_broken_promise()
+        if self._group:
+            self._group.check_inputs((args, kwargs))
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
         def keep(item: Any) -> Any:
@@ -89,6 +116,9 @@ class Lockstep:
     def join_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         """The loss to go back from, or None if the batch does not count and has been dealt with."""
         if self._agreed:
+            if self._passes_run != self._passes_promised:
+                self._refuse_broken_promise()
+            self._passes_run = 0
             if not weight:
                 self._stand_in.backward([loss] if loss.requires_grad else [])
             self._agreed -= 1
@@ -105,30 +135,36 @@ class Lockstep:
         return loss if link is None else loss + link
 
     def _wait_for_turn(self, wanted: Wish, values: Sequence[float] = ()) -> tuple[Wish, _Meeting]:
-        """Stand in for others' passes until this rank's wish is next. Forward passes go first."""
+        """Stand in for others' passes until this rank's wish is next."""
         if self._agreed:  # an error or a callback has cut the agreed batches short
             self._agree_on(0)
             self._model.reshard()
         while True:
-            wish, passing = self.group.settle(wanted) if self.group else (wanted, [])
-            meeting = self._meet(wish, values)
-            if meeting.offer.max:
-                if wish.offer:
-                    return wish, meeting
-            elif meeting.lender.max:
-                borrowed = self._lend_inputs(meeting, passing)
-                if wish.forward:
-                    return wish, meeting
-                self._stand_in.forward(borrowed)
-            elif meeting.backward.max:
-                # FSDP adds the ranks' gradients at once, so they need one reference weight.
-                self._make_room(meeting.weight.max)
-                if wish.backward:
-                    return wish, meeting
+            wish, passing = self._group.settle(wanted) if self._group else (wanted, [])
+            if meeting := self._take_part(wish, passing, values):
+                return wish, meeting
+
+    def _take_part(
+        self, wish: Wish, passing: list[int], values: Sequence[float]
+    ) -> _Meeting | None:
+        """One meeting, which is returned if it grants the wish. Forward passes go first."""
+        meeting = self._meet(wish, values)
+        if meeting.offer.max:
+            return meeting if wish.offer else None
+        if meeting.lender.max:
+            borrowed = self._lend_inputs(meeting, passing)
+            if wish.forward:
+                return meeting
+            self._stand_in.forward(borrowed)
+            return None
+        if meeting.backward.max:
+            # FSDP adds the ranks' gradients at once, so they need one reference weight.
+            self._make_room(meeting.weight.max)
+            if not wish.backward:
                 outputs, self._outputs = self._outputs, []
                 self._stand_in.backward(outputs)
-            else:
-                return wish, meeting
+                return None
+        return meeting
 
     def _meet(self, wish: Wish, values: Sequence[float]) -> _Meeting:
         lender = self._ranks.size - self._ranks.rank if wish.forward else 0
@@ -146,8 +182,8 @@ class Lockstep:
             lender = ranks.size - int(meeting.lender.max)
             parcel = [call_of(lender)]
             dist.broadcast_object_list(parcel, lender, group=ranks.group)
-        if self.group and len(passing) == ranks.tensor_size:
-            self.group.check_inputs(self._inputs)
-        elif self.group and passing:
-            return self.group.share(call_of(passing[0]), passing[0])
+        if self._group and len(passing) == ranks.tensor_size:
+            self._group.check_inputs(self._inputs)
+        elif self._group and passing:
+            return self._group.share(call_of(passing[0]), passing[0])
         return parcel[0]

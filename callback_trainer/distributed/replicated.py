@@ -58,11 +58,11 @@ class Replicated:
             if has_sync_batch_norm(model):
                 self._guard = SyncBatchNormGuard(model, ranks)
 
-    def begin_batch(self) -> None:
-        pass
+    def share_skip(self, skips: bool) -> bool:
+        return skips
 
-    def offer(self, weight: float, batches: int) -> None:
-        pass
+    def offer(self, weight: float, batches: int, passes: int) -> None:
+        """Ranks do not meet before their passes in any case."""
 
     def join_backward(self, weight: float) -> Tensor | None:
         self.before_backward(torch.zeros(()), weight)

@@ -84,12 +84,11 @@ class Sharded(Replicated):
         self._ranks.on_each("weights from the meta device", lambda: refuse_unfilled(model, empty))
         make_copies_equal(model, empty, self._mesh)
 
-    def begin_batch(self) -> None:
-        if self._lockstep.group is not None:
-            self._lockstep.group.batches_begun += 1
+    def share_skip(self, skips: bool) -> bool:
+        return self._lockstep.share_skip(skips)
 
-    def offer(self, weight: float, batches: int) -> None:
-        self._lockstep.offer(weight, batches)
+    def offer(self, weight: float, batches: int, passes: int) -> None:
+        self._lockstep.offer(weight, batches, passes)
 
     def join_backward(self, weight: float) -> Tensor | None:
         return self.before_backward(torch.zeros(()), weight)

@@ -23,12 +23,8 @@ class Wish(NamedTuple):
     """Of its batch, before a backward pass or with an offer."""
     offer: int = 0
     """For so many batches, it offers to run the same passes as the others without meeting."""
-
-
-class _Member(NamedTuple):
-    wish: Wish
-    batches_begun: int
-    generators: dict[str, Any]
+    skips: bool | None = None
+    """At the start of a batch, whether it skips that. This concerns its tensor group alone."""
 
 
 class TensorGroup:
@@ -36,27 +32,22 @@ class TensorGroup:
         self._ranks, self._device = ranks, device
         self._first = ranks.data_rank * ranks.tensor_size
         self._inputs_are_checked = False
-        self.batches_begun = 0
-        """Skipped ones too, so that a rank which is a batch ahead waits for the others."""
 
     def settle(self, wish: Wish) -> tuple[Wish, list[int]]:
-        """What this rank may do now, and which ranks of the group run a forward pass."""
-        own = _Member(wish, self.batches_begun, random_state(self._device))
-        members = self._all_gather(own)
-        passing = [m.batches_begun for m in members if m.wish.forward or m.wish.backward]
-        wishes = [m.wish if m.batches_begun <= min(passing, default=0) else Wish() for m in members]
-        if not passing:
-            wishes = [member.wish for member in members]
-        wish = wishes[self._ranks.rank - self._first]
+        """The wish as the group allows it, and which of the group's ranks run a forward pass."""
+        wishes, generators = zip(*self._all_gather((wish, random_state(self._device))), strict=True)
         forward = [place for place, other in enumerate(wishes) if other.forward]
         # A callback on one rank may have drawn numbers, and dropout must not differ.
         if wish.forward or not forward:
-            set_random_state(members[forward[0] if forward else 0].generators, self._device)
-        if wish.backward:
+            set_random_state(generators[forward[0] if forward else 0], self._device)
+        if wish.skips is not None:
+            answers = [other.skips for other in wishes]
+            wish = Wish(skips=None if None in answers else any(answers))
+        elif wish.backward:
             weights = {other.weight if other.backward else 0.0 for other in wishes}
             if len(weights - {0.0}) > 1:
                 self._refuse("weights")
-            wish = wish._replace(weight=min(weights))  # a batch that one skips counts on none
+            wish = wish._replace(weight=min(weights))  # a batch that one drops counts on none
         return wish, [self._first + place for place in forward]
 
     def check_inputs(self, inputs: Any) -> None:

@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -47,6 +46,8 @@ def split_by_own_plan(model: nn.Module, mesh: Any) -> None:
     plan: Any = owner.tp_plan
     _check_heads(owner, plan, mesh.size())
     uses = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    # A language model's loss takes the head's weight whole, to avoid making all the logits.
+    head = getattr(owner, "get_output_embeddings", lambda: None)()
     for name, _ in owner.named_parameters():
         if _generic(name) in plan:
             raise ConfigError(f"The tp_plan splits the bare parameter {name}. {_OWN_PLAN}")
@@ -56,9 +57,9 @@ def split_by_own_plan(model: nn.Module, mesh: Any) -> None:
         if style not in _STYLES:
             raise ConfigError(f"The tp_plan's style {style!r} for {name} is not known. {_OWN_PLAN}")
         is_tied = any(uses[id(p)] > 1 for p in module.parameters())
-        if style in _WHOLE_IN_AND_OUT and (is_tied or not _splits_evenly(module, style, mesh)):
-            continue
-        _split(name, module, style, mesh)
+        stays_whole = is_tied or module is head or not _splits_evenly(module, style, mesh)
+        if not (stays_whole and style in _WHOLE_IN_AND_OUT):
+            _split(name, module, style, mesh)
 
 
 def _has_plan(module: nn.Module) -> bool:
@@ -107,13 +108,6 @@ def _split(name: str, module: Any, style: str, mesh: Any) -> None:
         )
     for layer in layers:
         parallelize_module(layer, mesh, _STYLES[style](), src_data_rank=None)
-    if style in _WHOLE_IN_AND_OUT:
-        module.register_forward_hook(_as_own_tensor)
-
-
-def _as_own_tensor(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    """A gathered output is a view, on which `logits /= 2` would lose FSDP's backward hook."""
-    return torch.ops.aten._unsafe_view(output, output.shape)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
