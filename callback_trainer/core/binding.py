@@ -76,7 +76,8 @@ def check_callback(callback: Callback, cls: type, stages: list[Stage]) -> None:
 
 def _check_names(binding: Binding) -> None:
     stage, callback = binding.stage, binding.callback
-    for name in binding.lacking:
+    if binding.lacking:
+        name = binding.lacking[0]
         raise CallbackError(
             f"{binding} asks for {name!r}, which is no parameter of {stage.method}(). "
             + suggest(name, stage.arguments)

@@ -1,31 +1,27 @@
 """What generated code calls when a callback does more than return a value."""
 
-from __future__ import annotations
-
+import enum
 import inspect
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .binding import Binding
 from .errors import CallbackError, add_note
-from .markers import Skip, Withdraw
+from .markers import Skip, SkipBody, stray_skip
 
-if TYPE_CHECKING:
-    from .binding import Binding
+Around = tuple[Binding, Generator[Any, Any, Any]]
 
-Around = tuple["Binding", Generator[Any, Any, Any]]
+
+class Ending(enum.Enum):
+    """How a call inside around-callbacks ended, if not with an exception."""
+
+    RETURNED = enum.auto()
+    SKIPPED_BEFORE_BODY = enum.auto()
+    SKIPPED_LATER = enum.auto()
 
 
 def blame(error: BaseException, binding: Binding) -> None:
     add_note(error, f"raised in {binding}")
-
-
-def stray_skip(where: object) -> CallbackError:
-    return CallbackError(f"Skip was raised in {where}. Only a pre- or around-callback can skip.")
-
-
-def not_a_mixin(owner: object) -> CallbackError:
-    name = type(owner).__name__
-    return CallbackError(f"{name} uses @callback_wrapper, so it must inherit from CallbackMixin.")
 
 
 def unpack(value: Any, count: int, binding: Binding) -> tuple[Any, ...]:
@@ -41,32 +37,38 @@ def without(arguments: dict[str, Any], taken: tuple[str, ...]) -> dict[str, Any]
     return {name: value for name, value in arguments.items() if name not in taken}
 
 
-def run_around(arounds: Sequence[Around], body: Callable[[], Any], method: str) -> tuple[Any, bool]:
-    """Run `body` inside the generators, the first outermost. Returns (result, skipped)."""
+def run_around(
+    arounds: Sequence[Around], body: Callable[[], Any], method: str
+) -> tuple[Any, Ending]:
+    """Run `body` inside the generators, the first outermost."""
     if not arounds:
         try:
-            return body(), False
-        except Withdraw as withdrawal:
-            return withdrawal.result, True
+            return body(), Ending.RETURNED
+        except SkipBody as skip:
+            return skip.result, Ending.SKIPPED_LATER
         except Skip as skip:
             raise stray_skip(f"the body of {method}()") from skip
     binding, generator = arounds[0]
     if not inspect.isgenerator(generator):
         raise CallbackError(f"{binding} must be a plain generator, without @contextmanager.")
+    if_skipped = Ending.SKIPPED_BEFORE_BODY
     try:
         if not _advance(binding, generator.send, None):
             raise CallbackError(f"{binding} ended without `yield`. To skip the call, raise Skip.")
         try:
             outcome = run_around(arounds[1:], body, method)
         except BaseException as error:
+            if_skipped = Ending.SKIPPED_LATER
             _advance(binding, generator.throw, error)
             raise CallbackError(
                 f"{binding} swallowed {error!r}. Raise it again, or raise Skip(result) instead."
             ) from error
+        if outcome[1] is not Ending.SKIPPED_BEFORE_BODY:
+            if_skipped = Ending.SKIPPED_LATER
         if _advance(binding, generator.send, outcome[0]):
             raise CallbackError(f"{binding} yielded twice. It must yield exactly once.")
     except Skip as skip:
-        return skip.result, True
+        return skip.result, if_skipped
     finally:
         generator.close()
     return outcome

@@ -17,8 +17,12 @@ class Skip(Exception):
         self.result = result
 
 
-class Withdraw(Skip):
-    """The `Skip` of an inner frame (see `Frames`), which runs where the method's body does."""
+class SkipBody(Skip):
+    """The `Skip` of an inner guard (see `Guard`), which runs where the method's body does."""
+
+
+def stray_skip(where: object) -> CallbackError:
+    return CallbackError(f"Skip was raised in {where}. Only a pre- or around-callback can skip.")
 
 
 class _Marker(enum.Enum):

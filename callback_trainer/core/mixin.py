@@ -13,9 +13,9 @@ from .errors import CallbackError
 from .handles import CallbacksAttribute, Handle, add_entry, add_global
 from .names import method_of_event
 from .plan import Plan, lock, new_plan
-from .stage import Frames
+from .stage import Guard
 from .table import format_table
-from .wrapper import declared_events, ensure_wrapped
+from .wrapper import declared_events, ensure_wrapped, holder_of_stage
 
 T = TypeVar("T")
 logger.disable("callback_trainer")
@@ -37,6 +37,9 @@ class CallbackMixin:
     They come from the `callbacks` lists of all bases, from methods named like
     `pre_step_callback`, and from `add_callback`, in that order.
     """
+
+    _stages_that_give_way: ClassVar[frozenset[str]] = frozenset()
+    """Stages that came in a later release, whose names a subclass may use for something else."""
 
     if TYPE_CHECKING:
         callbacks: ClassVar[list[Any]]
@@ -61,7 +64,7 @@ class CallbackMixin:
         for _, method in declared_events(cls):
             # An inherited __init__ waits for the first instance: @dataclass may yet write one.
             if method != "__init__" or method in vars(cls):
-                ensure_wrapped(cls, method)
+                ensure_wrapped(holder_of_stage(cls, method), method)
 
     def add_callback(
         self, event: Any, fn: Callable[..., Any] | None = None, priority: float | None = None
@@ -71,9 +74,9 @@ class CallbackMixin:
 
     def get_callback(self, cls: type[T]) -> T:
         """This instance's first callback object of that class."""
-        for registration in self._callback_plan.registrations:
-            if registration.given is not None and isinstance(registration.given, cls):
-                return registration.given
+        for given in callback_objects(self):
+            if isinstance(given, cls):
+                return given
         raise CallbackError(f"This {type(self).__name__} has no {cls.__name__} callback.")
 
     def describe_callbacks(self) -> str:
@@ -88,13 +91,18 @@ class CallbackMixin:
         return format_table(("event", "callback", "priority", "origin", "hides"), rows)
 
     @classmethod
-    def _frames(cls, stage: str) -> Frames:
-        return Frames(outer=_whole_init) if stage == "init" else Frames()
+    def _guard(cls, stage: str) -> Guard:
+        return Guard(outer=_whole_init) if stage == "init" else Guard()
 
     @classmethod
     def _adapt_callback(cls, given: Any) -> Any:
         """Lets a subclass accept callback objects that were written for another library."""
         return given
+
+
+def callback_objects(owner: CallbackMixin) -> list[Any]:
+    """The owner's callback objects in the order of their entries, with classes instantiated."""
+    return [r.given for r in owner._callback_plan.registrations if r.given is not None]
 
 
 def add_global_callback(
@@ -122,7 +130,8 @@ def _whole_init(init: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: A
 def _refuse_hiding_attributes(owner: Any) -> None:
     sets = f"{type(owner).__name__} sets self"
     for stage in owner._callback_plan.stages:
-        if _has_own(owner, name := stage.method):
+        name = stage.method
+        if name not in owner._stages_that_give_way and _has_own(owner, name):
             raise CallbackError(
                 f"{sets}.{name}, which hides the wrapped method {name}(). Rename it."
             )

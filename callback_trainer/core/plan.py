@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from .binding import Binding, bind, check_callback
 from .callback import Callback, method_callbacks, warn_of_near_misses
-from .codegen import generate_stage
+from .chains import generate_stage
 from .entries import FORMS, Registration
 from .errors import CallbackError
 from .names import KINDS
@@ -94,22 +94,30 @@ class Plan:
                 posts = [b for b in bindings if b.callback.kind == "post"]
                 calls[POST_INIT] = self._chain(stage, posts, lambda *args, **kwargs: None)
                 bindings = [b for b in bindings if b.callback.kind != "post"]
-            calls[stage.wrapping.key] = self._framed(stage, bindings, body)
+            calls[stage.wrapping.key] = self._guarded(stage, bindings, body)
         self.calls, self.events_in_use = calls, frozenset(in_use)
 
     def _chain(
-        self, stage: Stage, bindings: list[Binding], body: Call, then: str | None = None
+        self,
+        stage: Stage,
+        bindings: list[Binding],
+        body: Call,
+        skipped: Call | None = None,
+        then: str | None = None,
     ) -> Call:
         functions = [binding.callback.function for binding in bindings]
         for probe in self.probes:
             functions = list(map(probe.wrap_callback, bindings, functions))
-        return generate_stage(stage, list(zip(bindings, functions, strict=True)), body, then)
+        return generate_stage(
+            stage, list(zip(bindings, functions, strict=True)), body, skipped, then
+        )
 
-    def _framed(self, stage: Stage, bindings: list[Binding], body: Call) -> Call:
-        outer, inner = self.cls._frames(stage.name)
+    def _guarded(self, stage: Stage, bindings: list[Binding], body: Call) -> Call:
+        outer, inner, skipped = self.cls._guard(stage.name)
         call = functools.partial(inner, body) if inner else body
         then = POST_INIT if stage.name == "init" else None
-        call = self._chain(stage, bindings, call, then) if bindings or inner or then else call
+        if bindings or inner or then:
+            call = self._chain(stage, bindings, call, skipped, then)
         call = functools.partial(outer, call) if outer else call
         for probe in self.probes:
             call = probe.wrap_stage(stage, call)

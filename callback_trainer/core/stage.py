@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 from .names import KINDS
 from .parameters import Argument, method_parameters, offered_arguments
-from .wrapper import Wrapping, declared_events, definitions, ensure_wrapped
+from .wrapper import Wrapping, declared_events, definitions, ensure_wrapped, holder_of_stage
 
 
-class Frames(NamedTuple):
+class Guard(NamedTuple):
     """A class's own bookkeeping for a stage, which no callback or override can displace.
 
-    Each is called as `frame(call, owner, *args, **kwargs)`. `outer` encloses the whole call
-    with its callbacks. `inner` encloses the most derived method, and may raise `Withdraw`.
+    `outer` encloses the whole call with its callbacks. `inner` encloses the most derived method,
+    and may raise `SkipBody`. Both are called as `guard(call, owner, *args, **kwargs)`. If a
+    callback skips the call before it gets to `inner`, the result is `skipped(owner, result)`.
     """
 
     outer: Callable[..., Any] | None = None
     inner: Callable[..., Any] | None = None
+    skipped: Callable[[Any, Any], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ class Stage:
 def stages_of(cls: type) -> list[Stage]:
     stages = []
     for name, method in declared_events(cls):
-        wrapping = ensure_wrapped(cls, method)
-        chain = [method_parameters(version)[1:] for version in definitions(cls, method)]
+        holder = holder_of_stage(cls, method)
+        wrapping = ensure_wrapped(holder, method)
+        chain = [method_parameters(version)[1:] for version in definitions(holder, method)]
         arguments = offered_arguments(wrapping.parameters[1:], chain, renames=method != "__init__")
         stages.append(Stage(name, method, cls, wrapping, arguments))
     return stages

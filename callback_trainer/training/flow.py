@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..core.markers import Withdraw
+from ..core.markers import SkipBody
 from ..data.feed import END, Feed
 from ..errors import TrainingError
 from . import evaluation
@@ -101,7 +101,7 @@ class Flow:
         if self.epoch_is_over:
             self._end_epoch()
         elif "stop" not in self._wanted and not self.limit_reached():
-            raise Withdraw  # paused: post-epoch fires when the resumed run ends this epoch
+            raise SkipBody  # paused: post-epoch fires when the resumed run ends this epoch
 
     def batches(self) -> Iterator[Any]:
         self._batches = self._read_epoch()

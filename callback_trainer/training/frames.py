@@ -1,4 +1,4 @@
-"""What holds around each stage, whatever its overrides and callbacks do. See `Frames`."""
+"""What holds around each stage, whatever its overrides and callbacks do. See `Guard`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from torch import nn
 from ..checkpoint.folders import usual_folder
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
-from ..core.markers import Withdraw
-from ..core.stage import Frames
+from ..core.markers import SkipBody
+from ..core.stage import Guard
 from ..randomness import preserved_randomness
 from . import updates
 from .assembly import own_config
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 Call = Callable[..., Any]
 
 
-def frames_for(stage: str, inherited: Frames) -> Frames:
+def frames_for(stage: str, inherited: Guard) -> Guard:
     return _nested(inherited, *_FRAMES.get(stage, ()))
 
 
-def _nested(*layers: Frames) -> Frames:
+def _nested(*layers: Guard) -> Guard:
     """One pair of frames out of several, the first outermost."""
 
     def join(outer: Call, inner: Call) -> Call:
@@ -42,7 +42,7 @@ def _nested(*layers: Frames) -> Frames:
         )
 
     sides = ([frame for frame in side if frame] for side in zip(*layers, strict=True))
-    return Frames(*(functools.reduce(join, side) if side else None for side in sides))
+    return Guard(*(functools.reduce(join, side) if side else None for side in sides))
 
 
 def _within(context: Callable[[Trainer], contextlib.AbstractContextManager[Any]]) -> Call:
@@ -53,7 +53,7 @@ def _within(context: Callable[[Trainer], contextlib.AbstractContextManager[Any]]
     return frame
 
 
-def _any_rank_can_skip(stage: str) -> Frames:
+def _any_rank_can_skip(stage: str) -> Guard:
     """Ranks meet just before the body; one whose callback skipped comes to say so."""
 
     def outer(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,11 +68,11 @@ def _any_rank_can_skip(stage: str) -> Frames:
         engine = trainer._engine
         engine.reached[stage] += 1
         if engine.ranks.any(stage, False):
-            raise Withdraw
+            raise SkipBody
         engine.ran[stage] += 1
         return body(trainer, *args, **kwargs)
 
-    return Frames(outer, inner)
+    return Guard(outer, inner)
 
 
 @contextlib.contextmanager
@@ -108,7 +108,7 @@ def _weigh_eval_batch(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any
     return body(trainer, *args, **kwargs)
 
 
-def _rewriting(stage: str, name: str, rewrite: Callable[[Trainer, Any], Any]) -> Frames:
+def _rewriting(stage: str, name: str, rewrite: Callable[[Trainer, Any], Any]) -> Guard:
     """Let pre-callbacks see an argument in its final form."""
 
     def outer(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +119,7 @@ def _rewriting(stage: str, name: str, rewrite: Callable[[Trainer, Any], Any]) ->
             )
         return call(trainer, *args, **kwargs)
 
-    return Frames(outer)
+    return Guard(outer)
 
 
 def _as_config(trainer: Trainer, config: Any) -> Any:
@@ -152,7 +152,7 @@ def _settle_saves(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) ->
     return result
 
 
-def _saving(stage: str, kind: str) -> tuple[Frames, ...]:
+def _saving(stage: str, kind: str) -> tuple[Guard, ...]:
     def folder(trainer: Trainer, destination: Any) -> Path:
         usual = usual_folder(trainer._engine.run_folder, kind, trainer.global_step)
         return usual if destination is None else Path(destination)
@@ -160,31 +160,31 @@ def _saving(stage: str, kind: str) -> tuple[Frames, ...]:
     return _rewriting(stage, "destination", folder), _ASIDE, _any_rank_can_skip(stage)
 
 
-_ASIDE = Frames(_within(_leaving_training_alone))
-_FRAMES: dict[str, tuple[Frames, ...]] = {
-    "init": (Frames(_whole_init), _rewriting("init", "config", _as_config)),
-    "create-model": (Frames(inner=_start_in_training_mode),),
+_ASIDE = Guard(_within(_leaving_training_alone))
+_FRAMES: dict[str, tuple[Guard, ...]] = {
+    "init": (Guard(_whole_init), _rewriting("init", "config", _as_config)),
+    "create-model": (Guard(inner=_start_in_training_mode),),
     "train": (
-        Frames(_within(Session.open)),
+        Guard(_within(Session.open)),
         _any_rank_can_skip("train"),
-        Frames(inner=_settle_saves),
+        Guard(inner=_settle_saves),
     ),
     "epoch": (
-        Frames(_within(lambda trainer: trainer._engine.session.flow.around_epoch())),
+        Guard(_within(lambda trainer: trainer._engine.session.flow.around_epoch())),
         _any_rank_can_skip("epoch"),
-        Frames(inner=_within(lambda trainer: trainer._engine.session.flow.around_epoch_body())),
+        Guard(inner=_within(lambda trainer: trainer._engine.session.flow.around_epoch_body())),
     ),
-    "step": (Frames(updates.whole_step, updates.step_body),),
-    "loss": (Frames(updates.autocast_whole),),
-    "backward": (Frames(updates.whole_backward, updates.backward_body),),
-    "optimizer-step": (Frames(updates.whole_update, updates.update_body),),
+    "step": (Guard(updates.whole_step, updates.step_body),),
+    "loss": (Guard(updates.autocast_whole),),
+    "backward": (Guard(updates.whole_backward, updates.backward_body),),
+    "optimizer-step": (Guard(updates.whole_update, updates.update_body),),
     "evaluate": (
         _ASIDE,
-        Frames(_within(_evaluating)),
+        Guard(_within(_evaluating)),
         _any_rank_can_skip("evaluate"),
-        Frames(inner=_within(lambda trainer: torch.no_grad())),
+        Guard(inner=_within(lambda trainer: torch.no_grad())),
     ),
-    "eval-step": (Frames(updates.autocast_whole, _weigh_eval_batch),),
+    "eval-step": (Guard(updates.autocast_whole, _weigh_eval_batch),),
     "log": (_ASIDE,),
     "save": _saving("save", "checkpoint"),
     "snapshot": _saving("snapshot", "snapshot"),

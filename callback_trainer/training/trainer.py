@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from ..config.registry import adapt_callback, register_trainer
 from ..config.schema import TrainerConfig
 from ..core.mixin import CallbackMixin
-from ..core.stage import Frames
+from ..core.stage import Guard
 from ..core.wrapper import callback_wrapper
 from ..data.loaders import make_loader
 from . import assembly, evaluation, resuming
@@ -286,8 +286,8 @@ class Trainer(CallbackMixin):
             register_trainer(cls, cls.name)
 
     @classmethod
-    def _frames(cls, stage: str) -> Frames:
-        return frames_for(stage, super()._frames(stage))
+    def _guard(cls, stage: str) -> Guard:
+        return frames_for(stage, super()._guard(stage))
 
     @classmethod
     def _adapt_callback(cls, given: Any) -> Any:

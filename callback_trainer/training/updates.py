@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from ..core.markers import Withdraw
+from ..core.markers import SkipBody
 from ..data.batches import count_examples
 from ..errors import TrainingError
 from .losses import check_loss, checked_weight
@@ -129,7 +129,7 @@ def backward_body(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) ->
     loss = args[0] if args else kwargs.pop("loss")
     zero = engine.strategy.join_backward(window.batch_weight)
     if not window.batch_weight:
-        raise Withdraw  # its loss may be NaN, and zero times NaN is NaN
+        raise SkipBody  # its loss may be NaN, and zero times NaN is NaN
     window.make_room(window.batch_weight)
     engine.note_loss(loss)
     window.count_batch()
@@ -197,7 +197,7 @@ def update_body(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> A
     engine = trainer._engine
     engine.window.update_reached = True
     if engine.update_may_be_skipped and engine.ranks.any("optimizer_step", False):
-        raise Withdraw
+        raise SkipBody
     rate = trainer.optimizer.param_groups[0].get("lr", 0.0)
     engine.learning_rate = rate.clone() if isinstance(rate, torch.Tensor) else rate
     result = body(trainer, *args, **kwargs)
