@@ -24,7 +24,7 @@ class Job(Trainer):
         return self.model(batch).mean()
 
     def around_save_callback(self):
-        self._engine.saver.finish(self)  # saves are rare in a real run: the last one is long done
+        self.finish_saving()  # saves are rare in a real run: the last one is long done
         start = time.perf_counter()
         yield
         self.pauses.append(time.perf_counter() - start)

@@ -32,8 +32,9 @@ if TYPE_CHECKING:
     from .tasks.causal_lm.config import CausalLMConfig
     from .tasks.causal_lm.trainer import CausalLMTrainer
     from .tasks.dpo.trainer import DPOConfig, DPOTrainer
+    from .training.control import Control
     from .training.decorators import every, main_process_only, training_only
-    from .training.state import Control, TrainerState
+    from .training.state import TrainerState
     from .training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -59,7 +60,8 @@ _LAZY = {
     "config.schema": ["TrainerConfig"],
     "training.decorators": ["every", "main_process_only", "training_only"],
     "errors": ["TrainingError"],
-    "training.state": ["Control", "TrainerState"],
+    "training.control": ["Control"],
+    "training.state": ["TrainerState"],
     "training.trainer": ["Trainer"],
 }
 

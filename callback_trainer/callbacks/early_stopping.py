@@ -1,14 +1,13 @@
 """Ending a run that has stopped improving."""
 
 import dataclasses
-import math
 
 from pydantic.dataclasses import dataclass
 
 from ..config.errors import ConfigError
 from ..config.schema import Positive, Rate
 from ..core.markers import priority
-from ..training.evaluation import is_possible, metric_named
+from ..metrics import best
 from ..training.trainer import Trainer
 from .base import CHECKED, PerTrainer, SavedFields
 
@@ -23,7 +22,8 @@ class Patience(SavedFields):
 class EarlyStopping(PerTrainer[Patience]):
     """Stops after `patience` evaluations in a row that beat the best by `min_delta` or less.
 
-    `metric` and `greater_is_better` default to the config's; without those, to `eval_loss`.
+    `metric` defaults to `metric_for_best`, else to `eval_loss`. Without `greater_is_better`, the
+    config or the metric's name tells the direction. Only the loop's own evaluations count.
     """
 
     metric: str | None = None
@@ -35,8 +35,11 @@ class EarlyStopping(PerTrainer[Patience]):
         return Patience()
 
     def pre_train_callback(self, trainer: Trainer) -> None:
-        if not is_possible(trainer):
+        if not trainer.control.can_evaluate:
             raise ConfigError("EarlyStopping needs evaluations, but there is no eval_data.")
+        name, greater = self._criterion(trainer)
+        if self.greater_is_better is None and trainer.config.progress:
+            trainer.report(f"For EarlyStopping, {best.describe_direction(name, greater)}.")
         self._stop_if_out_of_patience(trainer)
 
     def post_load_callback(self, trainer: Trainer) -> None:
@@ -44,29 +47,28 @@ class EarlyStopping(PerTrainer[Patience]):
 
     @priority(100)  # after callbacks that add metrics
     def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        if not trainer.is_running:
+        if trainer.control.serving != "evaluate":  # a callback may score other data
             return
-        state, (name, sign) = self.state_for(trainer), self._criterion(trainer)
-        score = metric_named(name, metrics)
-        if math.isfinite(score) and (
-            state.best is None or sign * (score - state.best) > self.min_delta
-        ):
+        state, (name, greater) = self.state_for(trainer), self._criterion(trainer)
+        score = best.metric_named(name, metrics)
+        if best.is_better(score, state.best, greater, self.min_delta):
             state.best, state.bad_evaluations = score, 0
         else:
             state.bad_evaluations += 1
         self._stop_if_out_of_patience(trainer)
 
-    def _criterion(self, trainer: Trainer) -> tuple[str, int]:
-        configured = trainer.config.metric_for_best or "eval_loss"
-        name = self.metric or configured
-        greater = self.greater_is_better
-        if greater is None and name.removeprefix("eval_") == configured.removeprefix("eval_"):
-            greater = trainer.config.greater_is_better
-        if greater is None and not name.endswith(("loss", "perplexity", "error")):
+    def _criterion(self, trainer: Trainer) -> tuple[str, bool]:
+        config = trainer.config
+        name, greater = self.metric or best.main_metric(config), self.greater_is_better
+        if greater is None and best.is_main_metric(name, config):
+            greater = best.greater_is_better(config)
+        if greater is None:
+            greater = best.known_direction(name, config)
+        if greater is None:
             raise ConfigError(
                 f"Tell EarlyStopping which way {name} improves: set greater_is_better."
             )
-        return name, 1 if greater else -1
+        return name, greater
 
     def _stop_if_out_of_patience(self, trainer: Trainer) -> None:
         count = self.state_for(trainer).bad_evaluations

@@ -19,11 +19,12 @@ from .base import CHECKED, PerTrainer, SavedFields
 @dataclasses.dataclass
 class Average(SavedFields):
     weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    _until_predicted: contextlib.ExitStack | None = None
 
 
 @dataclass(config=CHECKED, eq=False)
 class EMA(PerTrainer[Average]):
-    """Evaluates and exports the average, which starts at the initial weights.
+    """Evaluates, predicts with and exports the average, which starts at the initial weights.
 
     After each update, `average = decay * average + (1 - decay) * weights`. Buffers stay as is.
     """
@@ -55,6 +56,20 @@ class EMA(PerTrainer[Average]):
     def around_export_callback(self, trainer: Trainer) -> Iterator[None]:
         with self.swapped_in(trainer):
             yield
+
+    def around_predict_callback(self, trainer: Trainer) -> Iterator[None]:
+        with contextlib.ExitStack() as self.state_for(trainer)._until_predicted:
+            yield
+
+    def pre_predict_step_callback(self, trainer: Trainer) -> None:
+        # Not at once, since a subclass may have a predict() of its own that does not expect it.
+        state = self.state_for(trainer)
+        if state._until_predicted is not None and not trainer.training:
+            state._until_predicted.enter_context(self.swapped_in(trainer))
+            state._until_predicted = None
+
+    def post_load_weights_callback(self, trainer: Trainer) -> None:
+        _copy(*self._pairs(trainer))  # the average starts again from them
 
     @contextlib.contextmanager
     def swapped_in(self, trainer: Trainer) -> Iterator[None]:

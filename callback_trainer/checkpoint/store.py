@@ -151,7 +151,9 @@ def holds_nan(folder: Path) -> bool:
     Version 1 does not record this. Infinities do not count, because masks are made of them.
     """
     checkpoint = Checkpoint(folder, rank=0)
-    for key in tensor_keys([checkpoint.shared["model"], checkpoint.shared["optimizer"]]):
+    for key in tensor_keys(
+        [checkpoint.shared.get(part) for part in ("model", "optimizer", "optimizers")]
+    ):
         for chunk in checkpoint.index[key]["chunks"]:
             with safe_open(folder / Path(chunk["file"]).name, framework="pt") as file:
                 if file.get_tensor(key).isnan().any():

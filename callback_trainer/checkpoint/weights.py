@@ -88,31 +88,6 @@ class ModelWeights:
         self._model.load_state_dict(state, strict=False)
 
 
-def check_model_fits(model: nn.Module, checkpoint: Checkpoint) -> None:
-    ours, saved = model_state(model), checkpoint.shared["model"]
-    problems = [f"it lacks {name}" for name in ours if name not in saved]
-    problems += [f"the model lacks {name}" for name in saved if name not in ours]
-    for name in (name for name in ours if name in saved):
-        key = tensor_key(saved[name])
-        if key and checkpoint.shape(key) != (shape := tuple(ours[name].shape)):
-            problems.append(f"{name} has shape {checkpoint.shape(key)} there and {shape} here")
-    if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise CheckpointError(
-            f"{checkpoint.folder} is a checkpoint of another model: {'; '.join(problems[:3])}"
-            f"{more}. Build the model as it was then, or choose another output_dir."
-        )
-
-
-def load_model(model: nn.Module, checkpoint: Checkpoint, device: torch.device) -> None:
-    state, saved = model.state_dict(), checkpoint.shared["model"]
-    keys = {name: tensor_key(saved[plain_name(name)]) for name in state}
-    into = {key: state[name] for name, key in keys.items() if key}
-    loaded = checkpoint.load(saved, device, into=into)
-    state.update({name: loaded[plain_name(name)] for name in state})
-    model.load_state_dict(state)  # for modules with hooks or extra state
-
-
 def write_export(
     destination: Path, label: Manifest, model: Any, tokenizer: Any, ranks: Ranks
 ) -> None:

@@ -26,7 +26,10 @@ _OWN = {
     "accelerator",
     "state",
     "control",
-    "_engine",
+    "train_dataloader",
+    "eval_dataloader",
+    "_loop_parts",
+    "_loop_session",
     "_callback_plan",
 }
 
@@ -73,8 +76,6 @@ class Rehearsal:
 
 
 def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
-    from ..training.evaluation import is_possible
-
     cls = recipe.trainer_class()
     config = recipe.config(config_class_of(cls))
     kind, indices = parse_device(config.device)
@@ -94,7 +95,7 @@ def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
         _END,
         None,
     )
-    config.eval_every, config.eval_delay = _MIDDLE if is_possible(trainer) else None, 0
+    config.eval_every, config.eval_delay = _MIDDLE if trainer.control.can_evaluate else None, 0
     config.save_at_end = True
     rehearsal = Rehearsal(pause)
     trainer.add_callback(rehearsal)
@@ -167,7 +168,12 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, random.Random) or type(value).__module__.startswith("numpy"):
         with contextlib.suppress(Exception):
             return hashlib.sha256(pickle.dumps(value)).hexdigest()
-    if not depth or inspect.ismodule(value) or inspect.isclass(value) or hasattr(value, "_engine"):
+    if (
+        not depth
+        or inspect.ismodule(value)
+        or inspect.isclass(value)
+        or hasattr(value, "_loop_parts")
+    ):
         return None
     if isinstance(value, Mapping):
         return [(str(key), _plain(item, depth - 1)) for key, item in value.items()]

@@ -1,4 +1,4 @@
-"""`TrainerConfig`. docs/config.md explains each key."""
+"""`TrainerConfig`. Each key's description here is what the reference shows."""
 
 import math
 from pathlib import Path
@@ -38,48 +38,97 @@ class TrainerConfig(Settings):
     """A trainer's settings. Subclass it to add your own."""
 
     output_dir: LocalPath | None = None
+    """The run folder. By default, a new one in `runs/`."""
     epochs: Positive | None = None
+    """How often to go through the data. Without this and `max_steps`, once."""
     max_steps: Positive | None = None
+    """How many updates to make. The first limit that is reached ends the run."""
 
     batch_size: Positive = 8
+    """Examples in a micro-batch, on each process."""
+    eval_batch_size: Positive | None = None
+    """The same for evaluating and predicting. By default, `batch_size`."""
     gradient_accumulation_steps: Positive = 1
+    """Micro-batches in an update, on each process."""
     shuffle: bool = True
+    """Train in another order in each epoch. Iterable data is never shuffled."""
+    drop_last: bool = False
+    """Leave out the last examples of a training epoch, so that all processes get full batches."""
     num_workers: Count = 0
+    """Processes that load data, for each training process."""
     iterable_sharding: Literal["auto", "trainer", "dataset"] = "auto"
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Who shares iterable data among the processes. `auto` looks at their first batches."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = 0
+    """Seeds torch, NumPy and `random` before the model is made. `null` leaves them alone."""
 
-    optimizer: Literal["adamw", "adam", "sgd", "adagrad", "rmsprop", "adafactor"] = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd", "adagrad", "rmsprop", "adafactor", "muon"] = "adamw"
+    """One of torch's. `muon` is Muon for the hidden matrices and AdamW for the rest."""
     fused_optimizer: bool = True
+    """Use torch's fused kernel for Adam and AdamW, and for SGD on CUDA."""
     learning_rate: Rate = 1e-3
+    """The highest rate of the schedule."""
     weight_decay: Rate = 0.0
-    scheduler: Literal["constant", "linear", "cosine"] = "constant"
+    """It applies to every parameter, unless `no_decay` is set."""
+    no_decay: bool = False
+    """Exempt biases, norms and all other parameters of one dimension from weight decay."""
+    scheduler: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    """How the rate falls to zero. `wsd` holds it, then falls linearly in the last tenth."""
     warmup_steps: Count = 0
+    """Updates in which the rate rises from zero."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The same as a share of the run, rounded up."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = None
+    """Clip each optimizer's gradients to this norm, and log `grad_norm`. `.inf` only logs."""
 
     device: Annotated[str, BeforeValidator(lambda value: str(parse_device(value)))] = "auto"
+    """`auto`, `cpu`, `mps`, `cuda`, `cuda:1` or `gpu:0,1`. A missing device is an error."""
     mixed_precision: Literal["no", "bf16", "fp16"] = "no"
+    """Compute the loss under autocast. `fp16` also scales it."""
     compile: Annotated[bool | str, BeforeValidator(_word_as_flag)] = False
+    """Compile the model: true, or the name of a `torch.compile` backend."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
+    """Keep the whole model on each process, or shard it. With one process they are the same."""
 
     log_every: Interval = 50
+    """When to log: a count of updates, `epoch`, or `null` for never."""
     eval_every: Interval = "epoch"
+    """When to evaluate, in the same form."""
     save_every: Interval = None
+    """When to write a checkpoint, in the same form."""
     snapshot_every: Interval = None
+    """When to write a snapshot, in the same form."""
+    snapshot_minutes: Annotated[float, Field(gt=0)] | None = 30
+    """Also write a snapshot when nothing has been saved for this long. `null` turns that off."""
     export_every: Interval = None
+    """When to write an export, in the same form as `log_every`."""
     log_first_step: bool = False
+    """Also log the first update."""
     eval_delay: Count = 0
+    """Updates before the first evaluation."""
     save_at_end: bool = True
+    """Write a checkpoint after the last update."""
     export_at_end: bool = False
+    """Write an export after the last update."""
     progress: bool = True
+    """Show a bar on a terminal, and plain lines in a pipe."""
 
     keep_last: Positive | None = None
+    """How many checkpoints and exports to keep, besides the best. By default, all."""
     metric_for_best: str | None = None
-    greater_is_better: bool = False
+    """Each new best of this metric is saved. `eval_` is optional in the name."""
+    greater_is_better: bool | None = None
+    """Which way that metric counts. By default its name decides: accuracy upwards, loss down."""
+    load_best_at_end: bool = False
+    """End with the weights that scored best, and export those."""
     async_save: bool = False
+    """Write checkpoints in the background."""
     resume: Literal["auto", False] | Path = "auto"
+    """`auto` goes on from the run's newest checkpoint, a path starts from that one, false never."""
 
     hooks: HooksConfig = Field(default_factory=HooksConfig)
+    """Plain functions to call after updates and saves."""
     callbacks: list[Spec] = []
+    """Callbacks by name or import path, with their arguments."""
 
     @property
     def epoch_limit(self) -> int | None:

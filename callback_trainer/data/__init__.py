@@ -1,1 +1,1 @@
-"""Which examples each process gets, in which order and with which random numbers."""
+"""Sources of batches: their order, seeds and place, counting them, moving them to the device."""

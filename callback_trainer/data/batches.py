@@ -1,10 +1,8 @@
-"""Batches of any nesting: moving them to the device, and counting what is in them."""
+"""Batches of any nesting: stacking them, moving them to the device, and finding labels."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -13,7 +11,6 @@ from ..tensors import map_tensors
 
 IGNORED_LABEL = -100
 MAPPINGS = (dict, Mapping)  # the first is the quicker test
-_SEQUENCES, _ARRAYS = (list, tuple), (Tensor, np.ndarray)
 
 
 class Mover:
@@ -53,37 +50,6 @@ def quick_collate(samples: Any) -> Any:
     if type(first) is tuple and all(type(value) is Tensor for value in first):
         return [torch.stack(column) for column in zip(*samples, strict=True)]
     return default_collate(samples)
-
-
-def leading_sizes(batch: Any) -> list[int]:
-    """The first dimension of each array in the batch."""
-    if isinstance(batch, _SEQUENCES):
-        items: Iterable[Any] = batch
-    elif isinstance(batch, MAPPINGS):
-        items = batch.values()
-    elif isinstance(batch, _ARRAYS):
-        items = [batch]
-    elif dataclasses.is_dataclass(batch):
-        items = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    else:
-        return []
-    sizes: list[int] = []
-    for item in items:
-        if not isinstance(item, _ARRAYS):
-            sizes += leading_sizes(item)
-        elif shape := item.shape:
-            sizes.append(shape[0])
-    return sizes
-
-
-def count_examples(batch: Any, fetched: int | None) -> int:
-    """The examples in a batch, which callbacks may have changed since `fetched` were loaded."""
-    sizes = leading_sizes(batch)
-    if sizes and (fetched is None or sizes.count(sizes[0]) == len(sizes)):
-        return sizes[0]
-    if fetched is not None:
-        return fetched
-    return len(batch) if isinstance(batch, _SEQUENCES) else 1
 
 
 def first_counted_label(model: nn.Module) -> int | None:

@@ -1,18 +1,17 @@
 """Map-style data. Its position is a count of examples, so resuming reloads none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from ..config.errors import ConfigError
-from ..config.schema import TrainerConfig
 from ..distributed.ranks import Ranks
 from ..randomness import derive_seed, random_state, same_random_state, seeded
 from .batches import quick_collate
-from .feed import END, Feed
 from .order import Batches, Order
+from .source import END, DataSource
 from .workers import SeededKeys, worker_loader
 
 # Seeding costs more than a small batch. Data that has drawn no random number in this many
@@ -20,10 +19,18 @@ from .workers import SeededKeys, worker_loader
 _BATCHES_WATCHED = 8
 
 
-class IndexedFeed(Feed):
-    def __init__(self, loader: DataLoader[Any], split: str, config: TrainerConfig, ranks: Ranks):
-        super().__init__(loader, split, config, ranks)
-        self._order = Order(loader, split, config.seed, ranks.size)
+class IndexedSource(DataSource):
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        split: str,
+        seed: int,
+        ranks: Ranks,
+        warn: Callable[[str], None],
+    ) -> None:
+        super().__init__(loader, split, seed, ranks)
+        self._order, self._warn = Order(loader, split, ranks.data_size), warn
+        self._saved_order: int | None = None  # the fingerprint that a loaded place refers to
         self._tensors = _plain_tensors(loader)
         self._drawn: tuple[int, Any] | None = None
         self._generator_state: torch.Tensor | None = None  # before this epoch was drawn
@@ -35,32 +42,43 @@ class IndexedFeed(Feed):
         self._from_workers: Iterator[Any] | None = None
 
     def batches_per_epoch(self) -> int:
-        return len(self._order)
+        return self._whole_rounds(len(self._order))
 
     def open(self, epoch: int) -> None:
         self.epoch = epoch
         if self._drawn is None or self._drawn[0] != epoch:
-            self._order.catch_up(epoch)
+            self._order.catch_up(epoch, self.seed)
             self._generator_state = self._sampler_state()
-            self._drawn = epoch, self._order.draw(epoch)
+            self._drawn = epoch, self._order.draw(epoch, self.seed)
         if hasattr(self.loader.dataset, "set_epoch"):
             self.loader.dataset.set_epoch(epoch)
         self._batches = self._order.batches(self._drawn[1], self.samples_done)
-        if (
-            self.ranks.size > 1
-            and len(set(*self.ranks.exchange("order", self._batches.fingerprint()))) > 1
-        ):
-            raise ConfigError(
-                f"The {self.split} data or its sampler differs between processes, so it cannot be "
-                "sharded. Give every process the same data, and seed the sampler."
-            )
-        self._next, self._done, self._count = self.ranks.rank, 0, len(self._batches)
+        self._check_order()
+        self._next, self._done = self.ranks.data_rank, 0
+        self._count = self._whole_rounds(len(self._batches))
         self.known_empty = self._next >= self._count
         if self.loader.num_workers and self._tensors is None:
             self._start_workers()
 
+    def _check_order(self) -> None:
+        saved, self._saved_order = self._saved_order, None
+        if saved is not None and saved != self._batches.fingerprint():
+            self._warn(
+                f"The order of the {self.split} data is not the one that was saved, so some "
+                "examples of this epoch will come twice and some not at all. Keep the data as it "
+                "is, and let the sampler's order depend on set_epoch() alone."
+            )
+        if self.ranks.size == 1:
+            return
+        (orders,) = self.ranks.tally("order", self._batches.fingerprint())
+        if not orders.is_unanimous:
+            raise ConfigError(
+                f"The {self.split} data or its sampler differs between processes, so it cannot be "
+                "sharded. Give every process the same data, and seed the sampler."
+            )
+
     def _start_workers(self) -> None:
-        mine = range(self._next, self._count, self.ranks.size)
+        mine = range(self._next, self._count, self.ranks.data_size)
         self._jobs.source = (SeededKeys(self._seed(index), self._keys(index)) for index in mine)
         if self._workers is None:
             batched = self.loader.batch_sampler is not None
@@ -78,7 +96,7 @@ class IndexedFeed(Feed):
         index, batches = self._next, self._batches
         if index >= self._count:
             return END
-        self._next += self.ranks.size
+        self._next += self.ranks.data_size
         self.known_empty = self._next >= self._count
         if self._tensors is not None:
             rows = torch.as_tensor(batches.keys[batches.bounds[index] : batches.bounds[index + 1]])
@@ -129,9 +147,9 @@ class IndexedFeed(Feed):
     def at_end(self, look_ahead: bool) -> bool:
         return self._done >= self._count
 
-    def end_epoch(self) -> None:
-        super().end_epoch()
-        self._drawn = self._from_workers = None
+    def rewind(self) -> None:
+        self.samples_done = 0
+        self._drawn = self._from_workers = self._saved_order = None
 
     def close(self) -> None:
         self._workers = self._from_workers = None
@@ -145,15 +163,16 @@ class IndexedFeed(Feed):
         return {
             "samples_done": self.samples_done,
             "quiet_batches": self._quiet_batches,
+            "order": self._batches.fingerprint() if self._drawn else self._saved_order,
             "generator": self._generator_state if self._drawn else self._sampler_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.samples_done, self._quiet_batches = (
-            state["samples_done"],
-            state.get("quiet_batches", 0),
-        )
-        self._drawn = None
+        self.close()
+        self.rewind()
+        self.samples_done = state["samples_done"]
+        self._quiet_batches = state.get("quiet_batches", 0)
+        self._saved_order = state.get("order") if self.samples_done else None
         if state.get("generator") is not None:
             self._order.restore_generator(state["generator"])
 

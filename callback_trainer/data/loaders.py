@@ -14,6 +14,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from ..config.choices import is_changed, setting
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..randomness import derive_seed
@@ -49,12 +50,19 @@ class PlainIterable(IterableDataset[Any]):
         return iter(self.source)
 
 
-def make_loader(data: Any, split: str, config: TrainerConfig, collate_fn: Any) -> DataLoader[Any]:
+def make_loader(
+    data: Any, split: str, config: TrainerConfig, seed: int, collate_fn: Any
+) -> DataLoader[Any]:
     if isinstance(data, DataLoader):
         if collate_fn is not None and collate_fn is not data.collate_fn and split == "train":
             raise ConfigError("A ready DataLoader has its own collate_fn. Set it there instead.")
         if split == "train":
             _adopt_settings(data, config)
+        elif setting(config, "eval_batch_size") not in (None, data.batch_size):
+            raise ConfigError(
+                f"The config sets eval_batch_size to {config.eval_batch_size}, but the DataLoader "
+                f"has {data.batch_size}. Remove the key."
+            )
         return data
     indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
     if isinstance(data, str | Path | Mapping) or not (indexed or isinstance(data, Iterable)):
@@ -69,14 +77,16 @@ def make_loader(data: Any, split: str, config: TrainerConfig, collate_fn: Any) -
         )
     sampler = None
     if indexed and not isinstance(data, IterableDataset):
-        sampler = Shuffled(data, config.seed) if config.shuffle and split == "train" else None
+        sampler = Shuffled(data, seed) if config.shuffle and split == "train" else None
     else:
         if split == "train":
             _settle(config, "shuffle", False, "iterable data comes in its own order")
         data = data if isinstance(data, IterableDataset) else PlainIterable(data)
+    own_size = None if split == "train" else setting(config, "eval_batch_size")
     return DataLoader(
         data,
-        config.batch_size,
+        own_size or config.batch_size,
+        drop_last=split == "train" and setting(config, "drop_last"),
         sampler=sampler,
         num_workers=config.num_workers,
         collate_fn=collate_fn,
@@ -98,10 +108,12 @@ def _adopt_settings(loader: DataLoader[Any], config: TrainerConfig) -> None:
     found: dict[str, Any] = {"num_workers": loader.num_workers}
     if type(batches) is BatchSampler:
         found["batch_size"] = batches.batch_size
-    elif config.batch_size != type(config).model_fields["batch_size"].default:
+    elif is_changed(config, "batch_size"):
         raise ConfigError("The config sets batch_size, but the DataLoader makes its own batches.")
     if in_order or isinstance(sampler, RandomSampler) or not config.shuffle:
         found["shuffle"] = not in_order
+    if setting(config, "drop_last") and not getattr(batches, "drop_last", loader.drop_last):
+        raise ConfigError("The config sets drop_last, but the DataLoader does not. Set it there.")
     for key, value in found.items():
         _settle(config, key, value, f"the DataLoader has {value}")
 

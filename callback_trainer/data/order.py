@@ -36,14 +36,15 @@ class Batches:
         return len(self.bounds) - 1
 
     def fingerprint(self) -> int:
-        keys: Any = self.keys if isinstance(self.keys, np.ndarray) else repr(self.keys).encode()
-        return zlib.crc32(keys)
+        keys = self.keys
+        if len(keys) and isinstance(keys[0], int | np.integer):
+            return zlib.crc32(np.asarray(keys, dtype=np.int64).data)
+        return zlib.crc32(repr(keys).encode())
 
 
 class Order:
-    def __init__(self, loader: data.DataLoader[Any], split: str, seed: int, processes: int) -> None:
-        self._seed = derive_seed(seed, split)
-        self._loader = loader
+    def __init__(self, loader: data.DataLoader[Any], split: str, processes: int) -> None:
+        self._loader, self._split = loader, split
         batcher: Any = loader.batch_sampler
         self._regular = batcher is None or type(batcher) is data.BatchSampler
         self.sampler: Any = loader.sampler if batcher is None else batcher
@@ -65,6 +66,8 @@ class Order:
             )
         self.generator: torch.Generator | None = getattr(self.sampler, "generator", None)
         self._epochs_drawn = 0
+        self._recent: dict[int, Any] = {}
+        """A sampler with a state of its own cannot go back, so its last two orders are kept."""
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.sampler), self._size)
@@ -74,24 +77,35 @@ class Order:
         if self.generator is not None and type(self.sampler) in _STATELESS:
             self.generator.set_state(state)
 
-    def catch_up(self, epoch: int) -> None:
+    def catch_up(self, epoch: int, seed: int) -> None:
         """A sampler with a state of its own gets there by drawing the earlier epochs again."""
         while type(self.sampler) not in _STATELESS and self._epochs_drawn < epoch:
-            self.draw(self._epochs_drawn)
+            self.draw(self._epochs_drawn, seed)
 
-    def draw(self, epoch: int) -> Any:
+    def draw(self, epoch: int, seed: int) -> Any:
+        if type(self.sampler) in _STATELESS or self._split != "train":
+            return self._draw(epoch, seed)
+        if epoch not in self._recent:
+            self._recent = {old: order for old, order in self._recent.items() if old == epoch - 1}
+            self._recent[epoch] = self._draw(epoch, seed)
+        return self._recent[epoch]
+
+    def _draw(self, epoch: int, seed: int) -> Any:
         self._epochs_drawn = epoch + 1
         for part in (self.sampler, getattr(self.sampler, "sampler", None)):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         if type(self.sampler) is Shuffled:
+            self.sampler.seed = seed
             return self.sampler.indices().numpy()
         if type(self.sampler) is data.SequentialSampler:
             return np.arange(len(self.sampler))
         if self._loader.generator is not None:  # as iter(loader) does, before the sampler draws
             torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
-        with seeded(derive_seed(self._seed, epoch)):
-            return list(self.sampler)
+        with seeded(derive_seed(derive_seed(seed, self._split), epoch)):
+            if self._regular:
+                return list(self.sampler)
+            return [list(batch) for batch in self.sampler]  # it may fill one list again and again
 
     def batches(self, drawn: Any, start: int) -> Batches:
         """The batches of a drawn epoch, from its example `start` on."""

@@ -1,4 +1,4 @@
-"""Iterable data. It resumes through its own `state_dict` where it has one, else by replay."""
+"""Iterable data. It gets back to a place through its own `state_dict`, by replay, or by both."""
 
 import collections
 import copy
@@ -6,7 +6,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,40 +14,57 @@ from torch.utils.data import DataLoader
 
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
-from ..config.schema import TrainerConfig
 from ..distributed.ranks import Ranks
 from ..randomness import derive_seed, seeded
-from .feed import END, Feed
 from .loaders import PlainIterable
+from .one_shot import OneShot
+from .source import END, DataSource
 from .workers import worker_loader
 
-_UNSET: Any = ...  # unlike object(), still itself after a deep copy
+
+class Bookmark(NamedTuple):
+    """The dataset's own state, as it was after `offset` items of the epoch."""
+
+    state: Any
+    offset: int
+
+
+class Read(NamedTuple):
+    batch: Any
+    examples: int | None = None
 
 
 def has_own_iteration(loader: Any) -> bool:
     return type(loader).__iter__ is not DataLoader.__iter__
 
 
-class StreamFeed(Feed):
+class StreamSource(DataSource):
     """Either every rank reads the same stream and keeps its turn, or each has a shard."""
 
-    def __init__(self, loader: DataLoader[Any], split: str, config: TrainerConfig, ranks: Ranks):
-        super().__init__(loader, split, config, ranks)
+    def __init__(
+        self, loader: DataLoader[Any], split: str, seed: int, ranks: Ranks, sharding: str
+    ) -> None:
+        super().__init__(loader, split, seed, ranks)
         # Workers, and loaders with their own __iter__, hand over whole batches.
         self._opaque = has_own_iteration(loader)
-        self._whole = self._opaque or loader.num_workers > 0 or loader.batch_size is None
+        self._has_workers = loader.num_workers > 0 and not self._opaque
+        self._whole = self._opaque or self._has_workers or loader.batch_size is None
         self._size = 1 if self._whole else loader.batch_size or 1
         source: Any = loader if self._opaque else loader.dataset
-        self._source: Any = source.source if isinstance(source, PlainIterable) else source
-        if not self._opaque and loader.num_workers and self._source is not source:
+        is_plain = isinstance(source, PlainIterable)
+        self._source: Any = source.source if is_plain else source
+        if self._has_workers and is_plain:
             raise ConfigError("Each worker would repeat a plain iterable. Set num_workers to 0.")
-        stateful = hasattr(self._source, "state_dict") and hasattr(self._source, "load_state_dict")
-        self._stateful = stateful and (self._opaque or not loader.num_workers)
-        self._sharding = config.iterable_sharding if ranks.size > 1 else "trainer"
-        self._items: Iterator[Any] = iter(())
+        self._stateful = not self._has_workers and _keeps_its_place(self._source)
+        self._one_shot: OneShot | None = None
+        if split == "train" and is_plain and isinstance(self._source, Iterator):
+            self._one_shot = None if self._stateful else OneShot(self._source)
+        self._sharding = sharding if ranks.data_size > 1 else "trainer"
+        self._items: Iterator[Any] | None = None
+        """`None` while the source is closed, and once the stream has ended."""
         self._offset = self._handed_out = 0  # items read, and items up to the latest batch
-        self._ready: collections.deque[tuple[Any, int | None, int]] = collections.deque()
-        self._state_before_ready = self._state_to_load = _UNSET
+        self._ahead: tuple[Read, int] | None = None
+        self._bookmark: Bookmark | None = None
         self._replay_size = self._size
         self._ended = False
 
@@ -55,136 +72,159 @@ class StreamFeed(Feed):
         if not isinstance(self._source, Sized) or self._sharding == "dataset":
             return None
         try:
-            return (
-                len(self.loader)
-                if self._opaque
-                else math.ceil(len(self._source) / (self.loader.batch_size or 1))
-            )
+            length = len(self._source)
         except TypeError:  # a loader around a dataset without a length
             return None
+        size = 1 if self._opaque else self.loader.batch_size or 1
+        drops = self.loader.drop_last
+        return self._whole_rounds(length // size if drops else math.ceil(length / size))
 
     def open(self, epoch: int) -> None:
-        self.epoch, self._ended, self.known_empty = epoch, False, False
-        state, self._state_to_load = self._state_to_load, _UNSET
-        if state is not _UNSET:
-            self._source.load_state_dict(state)
-        self._state_before_ready = self._source_state() if state is _UNSET else state
-        self._start()
-        if state is _UNSET:
-            self._replay()
-        self._offset = self._handed_out = self.samples_done
+        self.epoch, self._ended = epoch, False
+        bookmark = self._bookmark
+        if bookmark is not None:
+            self._source.load_state_dict(copy.deepcopy(bookmark.state))
+        elif self._stateful and not self.samples_done:
+            self._bookmark = self._bookmark_at_start()
+        self._start(bookmark.offset if bookmark else 0)
+        self._replay()
         first = self._read()
-        if first[0] is END and state is not _UNSET and not self.samples_done:
-            self._start()  # the state was that of the last epoch's end
+        if first.batch is END and bookmark and not self.samples_done:
+            self._bookmark = self._bookmark_at_start()
+            self._start(0)  # the state was that of the last epoch's end
             first = self._read()
         if self._sharding == "auto":
-            prints = self.ranks.exchange("stream", _fingerprint(first[0]))[0]
-            self._sharding = "trainer" if len(set(prints)) == 1 else "dataset"
-        self._ready.append(self._take_turn(first))
+            (prints,) = self.ranks.tally("stream", _fingerprint(first.batch))
+            self._sharding = "trainer" if prints.is_unanimous else "dataset"
+        self._handed_out = self.samples_done
+        self._ahead = self._take_turn(first)
 
-    def _start(self) -> None:
+    def _start(self, offset: int) -> None:
         if hasattr(self._source, "set_epoch"):
             self._source.set_epoch(self.epoch)
+        if self._one_shot is not None:
+            self._items, self._offset = self._one_shot.read_from(self.samples_done)
+            return
         seed = derive_seed(self.seed, self.split, self.epoch)
         source, loader = self._source, self.loader
-        if loader.num_workers and not self._opaque:
+        if self._has_workers:
             source = worker_loader(
                 loader, seed, batch_size=loader.batch_size, drop_last=loader.drop_last
             )
+            source.collate_fn = _Counting(loader)
         with seeded(seed):
-            self._items = iter(source)
-        self._offset = 0
-        self._ready.clear()
+            self._items, self._offset = iter(source), offset
 
     def _replay(self) -> None:
-        while self._offset < self.samples_done:
+        while self._items is not None and self._offset < self.samples_done:
             count = min(self._replay_size, self.samples_done - self._offset)
             with seeded(self._seed()):
                 collections.deque(itertools.islice(self._items, count), maxlen=0)
             self._offset += count
+            if self._one_shot is not None:
+                self._one_shot.release(self._offset)
 
     def _seed(self) -> int:
         return derive_seed(self.seed, self.split, self.epoch, self._offset)
 
-    def _read(self, collate: bool = True) -> tuple[Any, int | None]:
+    def _read(self, collate: bool = True) -> Read:
+        # Put back only if more may follow: a stream that has raised or ended is at no place.
+        stream, self._items = self._items, None
+        if stream is None:
+            return Read(END)
         with seeded(self._seed()):
-            items = list(itertools.islice(self._items, self._size))
+            items = list(itertools.islice(stream, self._size))
             self._offset += len(items)
-            if not items or (len(items) < self._size and self.loader.drop_last):
-                return END, None
-            if not self._whole:
-                return self.loader.collate_fn(items) if collate else None, len(items)
-            converted = self._opaque or self.loader.num_workers
-            return items[0] if converted else self.loader.collate_fn(items[0]), None
+            if len(items) == self._size:
+                self._items = stream
+            elif not items or self.loader.drop_last:
+                return Read(END)
+            if self._has_workers:
+                return Read(*items[0])
+            if self._whole:
+                return Read(items[0] if self._opaque else self.loader.collate_fn(items[0]))
+            return Read(self.loader.collate_fn(items) if collate else None, len(items))
 
-    def _take_turn(
-        self, first: tuple[Any, int | None] | None = None
-    ) -> tuple[Any, int | None, int]:
-        """Read one batch for each rank that shares the stream, and keep this rank's."""
-        turns, mine = (self.ranks.size, self.ranks.rank) if self._sharding == "trainer" else (1, 0)
-        read = [first if first and not turn else self._read(turn == mine) for turn in range(turns)]
-        return *read[mine], self._offset
+    def _take_turn(self, first: Read | None = None) -> tuple[Read, int]:
+        """Read a batch for each rank that shares the stream. Gives this rank's, and the offset."""
+        shared = self._sharding == "trainer"
+        turns, mine = (self.ranks.data_size, self.ranks.data_rank) if shared else (1, 0)
+        reads = [] if first is None else [first]
+        reads += [self._read(collate=turn == mine) for turn in range(len(reads), turns)]
+        if self.loader.drop_last:
+            some_lack = any(read.batch is END for read in reads)
+            if some_lack if shared else self.ranks.any("drop_last", some_lack):
+                self._items = None
+                return Read(END), self._offset
+        return reads[mine], self._offset
 
     def next(self) -> Any:
-        batch, self.batch_samples, self._handed_out = (
-            self._ready.popleft() if self._ready else self._take_turn()
-        )
-        self._state_before_ready = _UNSET
+        ahead, self._ahead = self._ahead, None
+        (batch, self.batch_samples), self._handed_out = ahead or self._take_turn()
         return batch
 
     def commit(self, batches: int) -> None:
         self.samples_done = self._handed_out
-        self._ended = not batches
+        if self._one_shot is not None:
+            self._one_shot.release(self.samples_done)
 
     def at_end(self, look_ahead: bool) -> bool:
         if look_ahead and not self._ended:
-            if not self._ready:
-                self._state_before_ready = self._source_state()
-                self._ready.append(self._take_turn())
-            self._ended = not self.ranks.any("look ahead", self._ready[0][0] is not END)
+            if self._ahead is None:
+                self._move_bookmark()
+                self._ahead = self._take_turn()
+            self._ended = not self.ranks.any("look ahead", self._ahead[0].batch is not END)
         return self._ended
 
     def end_epoch(self) -> None:
         if self._ended and self._sharding == "trainer":
-            lengths = self.ranks.exchange("stream length", self._offset)[0]
-            if len(set(lengths)) > 1:
+            (lengths,) = self.ranks.tally("stream length", self._offset)
+            if not lengths.is_unanimous:
                 raise ConfigError(
                     f"The {self.split} data was split as one stream, but its length differs "
                     "between processes. If it gives each its own shard, set "
                     "`iterable_sharding: dataset`."
                 )
-        super().end_epoch()
+        self.rewind()
 
     def rewind(self) -> None:
-        super().rewind()
-        self._ready.clear()
-        self.close()
-        self._replay_size, self._state_to_load = self._size, _UNSET
+        self.samples_done, self._replay_size = 0, self._size
+        self._items = self._ahead = self._bookmark = None
+        if self._one_shot is not None:
+            self._one_shot.begin_epoch()
 
     def close(self) -> None:
-        if self.samples_done or self._ready:
-            self._state_to_load = self._position_state()
-        self._items, self._state_before_ready = iter(()), _UNSET
-        self._ready.clear()
+        self._move_bookmark()
+        self._items = self._ahead = None
+
+    def _move_bookmark(self) -> None:
+        """To the source's place, if the dataset is there now. Else the rest is replayed."""
+        if self._stateful and self._items is not None and self._offset == self.samples_done:
+            self._bookmark = Bookmark(self._source_state(), self._offset)
+
+    def _bookmark_at_start(self) -> Bookmark:
+        # A `datasets` stream reports where its last pass ended, but starts anew without a state.
+        return Bookmark({} if _is_of_datasets(self._source) else self._source_state(), 0)
 
     def _source_state(self) -> Any:
-        return copy.deepcopy(self._source.state_dict()) if self._stateful else _UNSET
-
-    def _position_state(self) -> Any:
-        known = [s for s in (self._state_to_load, self._state_before_ready) if s is not _UNSET]
-        return known[0] if known else self._source_state()
+        return copy.deepcopy(self._source.state_dict())
 
     def _unit(self) -> list[int | None] | None:
         return [self.loader.batch_size, self.loader.num_workers] if self._whole else None
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._position_state()
-        return {
+        self._move_bookmark()
+        state = {
             "samples_done": self.samples_done,
             "size": self._size,
             "unit": self._unit(),
-            "shards": self.ranks.size if self._sharding == "dataset" else 1,
-        } | ({} if state is _UNSET else {"dataset": state})
+            "shards": self.ranks.data_size if self._sharding == "dataset" else 1,
+        }
+        if self._bookmark is not None:
+            return state | {"dataset": self._bookmark.state, "offset": self._bookmark.offset}
+        if self._stateful and not self.samples_done:
+            return state | {"dataset": self._bookmark_at_start().state, "offset": 0}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         shards = state.get("shards", 1)
@@ -193,13 +233,44 @@ class StreamFeed(Feed):
                 "The checkpoint counts its place in the iterable data in whole batches. Resume "
                 "with the batch_size and num_workers that it was saved with."
             )
-        if state["samples_done"] and shards not in (1, self.ranks.size):
+        if state["samples_done"] and shards not in (1, self.ranks.data_size):
             raise CheckpointError(
                 f"The iterable data shards itself, and was saved within an epoch on {shards} "
                 "processes. Resume on as many, or from a checkpoint at the end of an epoch."
             )
         self.samples_done, self._replay_size = state["samples_done"], state.get("size", self._size)
-        self._state_to_load = state.get("dataset", _UNSET) if self._stateful else _UNSET
+        self._items = self._ahead = self._bookmark = None
+        if self._stateful and "dataset" in state:
+            self._bookmark = Bookmark(state["dataset"], state.get("offset", self.samples_done))
+
+
+class _Counting:
+    """Collates in a worker, and sends the number of examples along with the batch."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._collate, self._is_batched = loader.collate_fn, loader.batch_size is not None
+
+    def __call__(self, examples: Any) -> tuple[Any, int | None]:
+        count = len(examples) if self._is_batched else None
+        return self._collate(examples), count
+
+
+def _keeps_its_place(source: Any) -> bool:
+    has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    return has_state and not _has_shuffle_buffer(source)
+
+
+def _has_shuffle_buffer(stream: Any) -> bool:
+    """The state of a `datasets` stream leaves out the examples that wait in such a buffer."""
+    if type(stream).__name__ == "BufferShuffledExamplesIterable":
+        return True
+    values = getattr(stream, "__dict__", {}).values()
+    parts = [part for value in values for part in (value if type(value) is list else [value])]
+    return any(_has_shuffle_buffer(part) for part in parts if _is_of_datasets(part))
+
+
+def _is_of_datasets(stream: Any) -> bool:
+    return type(stream).__module__ == "datasets.iterable_dataset"
 
 
 def _fingerprint(batch: Any, checksum: int = 0) -> int:

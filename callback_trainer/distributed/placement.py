@@ -40,7 +40,8 @@ def optimizer_following(model: nn.Module, given: Any) -> Iterator[None]:
     """Placing may make new parameters, which optimizers that were passed in must follow."""
     before = dict(model.named_parameters())
     yield
-    after = {id(old): model.get_parameter(name) for name, old in before.items()}
+    now = dict(model.named_parameters(remove_duplicate=False))
+    after = {id(old): now[name] for name, old in before.items()}
     for optimizer in given.values() if isinstance(given, Mapping) else [given]:
         for group in () if callable(optimizer) else getattr(optimizer, "param_groups", ()):
             group["params"][:] = [after.get(id(p), p) for p in group["params"]]

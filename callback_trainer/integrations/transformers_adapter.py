@@ -5,16 +5,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from transformers import TrainerCallback
+
 from ..core.markers import Skip
+from ..core.mixin import callback_objects
 from ..training.trainer import Trainer
 from .transformers_bridge import Bridge
 
 _bridges: weakref.WeakKeyDictionary[Trainer, Bridge] = weakref.WeakKeyDictionary()
 
 
-def _adapters(trainer: Trainer) -> list["TransformersAdapter"]:
-    found = (registration.adapted for registration in trainer._callback_plan.registrations)
-    return [adapter for adapter in found if isinstance(adapter, TransformersAdapter)]
+def _their_callbacks(trainer: Trainer) -> list[Any]:
+    return [given for given in callback_objects(trainer) if isinstance(given, TrainerCallback)]
 
 
 def _bridge(trainer: Trainer) -> Bridge:
@@ -28,9 +30,10 @@ def _for_all(method: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(method)
     def lead(self: "TransformersAdapter", trainer: Trainer, *args: Any) -> None:
-        adapters = _adapters(trainer)
-        if adapters[:1] == [self] and (trainer.is_running or "init" in method.__name__):
-            _bridge(trainer).callbacks = [adapter.callback for adapter in adapters]
+        callbacks = _their_callbacks(trainer)
+        is_first = bool(callbacks) and callbacks[0] is self.callback
+        if is_first and (trainer.is_running or "init" in method.__name__):
+            _bridge(trainer).callbacks = callbacks
             method(self, trainer, *args)
 
     return lead
@@ -61,7 +64,8 @@ class TransformersAdapter:
         self.callback = callback
 
     def state_for(self, trainer: Trainer) -> _Saved:
-        return _Saved(self.callback, _bridge(trainer) if _adapters(trainer)[0] is self else None)
+        is_first = _their_callbacks(trainer)[0] is self.callback
+        return _Saved(self.callback, _bridge(trainer) if is_first else None)
 
     @_for_all
     def post_init_callback(self, trainer: Trainer) -> None:
@@ -101,7 +105,7 @@ class TransformersAdapter:
         bridge.fire("on_optimizer_step")
         bridge.count_update()
         # Flags that our intervals set, as DefaultFlowCallback would; a callback may clear them.
-        bridge.due = set(trainer._engine.session.flow.due_by_count()) & {"log", "evaluate", "save"}
+        bridge.due = set(trainer.control.due) & {"log", "evaluate", "save"}
         bridge.fire_between_updates("on_step_end")
         control = trainer.control
         bridge.due |= {a for a in ("log", "evaluate", "save") if getattr(control, f"should_{a}")}
@@ -126,8 +130,9 @@ class TransformersAdapter:
     def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         bridge = _bridge(trainer)
         bridge.log(metrics)
-        bridge.fire("on_evaluate", metrics=metrics)
-        bridge.note_best(metrics)
+        if trainer.control.serving == "evaluate":  # others must not use up their patience
+            bridge.fire("on_evaluate", metrics=metrics)
+            bridge.note_best(metrics)
 
     @_for_all
     def pre_save_callback(self, trainer: Trainer) -> None:
@@ -136,7 +141,7 @@ class TransformersAdapter:
     @_for_all
     def post_save_callback(self, trainer: Trainer) -> None:
         _bridge(trainer).fire("on_save")
-        if trainer._engine.session.flow.epoch_is_over:
+        if trainer.control.epoch_is_over:
             _bridge(trainer).end_epoch()
 
     @_for_all
@@ -155,7 +160,7 @@ class TransformersAdapter:
 
 
 def _windows_closed(trainer: Trainer) -> int:
-    return trainer._engine.windows_closed
+    return trainer.global_step + trainer.state.skipped_updates
 
 
 def _before(trainer: Trainer, action: str) -> None:
@@ -165,10 +170,6 @@ def _before(trainer: Trainer, action: str) -> None:
         bridge.cancelled.remove(action)
         raise Skip
     # What is due by the epoch, they serve after on_epoch_end.
-    if (
-        action not in bridge.due
-        and "save" not in bridge.due
-        and trainer._engine.session.flow.epoch_is_over
-    ):
+    if action not in bridge.due and "save" not in bridge.due and trainer.control.epoch_is_over:
         bridge.end_epoch()
     bridge.due.discard(action)

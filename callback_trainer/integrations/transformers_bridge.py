@@ -8,9 +8,10 @@ from typing import Any
 
 import transformers
 
+from ..metrics.best import is_better, metric_named
 from ..metrics.records import plain_values
 from ..randomness import random_state, set_random_state
-from ..training.evaluation import metric_named
+from ..training.model import modes_of, set_modes
 from ..training.trainer import Trainer
 from .transformers_arguments import training_arguments
 
@@ -73,11 +74,10 @@ class Bridge:
     def fire_between_updates(self, event: str) -> None:
         """Callbacks sample here, and count on transformers to put the model back in train mode."""
         trainer = self._trainer
-        modes = {module: module.training for module in trainer.unwrapped_model.modules()}
+        modes = modes_of(trainer.unwrapped_model)
         generators = random_state(trainer.device)
         self.fire(event)
-        for module in (module for module, mode in modes.items() if module.training != mode):
-            module.training = modes[module]
+        set_modes(modes)
         if event != "on_step_end" or self.control.should_save or self.control.should_evaluate:
             set_random_state(generators, trainer.device)
 
@@ -99,7 +99,7 @@ class Bridge:
         trainer = self._trainer
         self.state.global_step = trainer.global_step
         done = trainer.global_step - trainer.state.epoch_start_step
-        batches = trainer._engine.feeds["train"].batches_per_epoch()
+        batches = _length(trainer.train_dataloader)
         per_process = math.ceil(batches / trainer.world_size) if batches else None
         share = done / self.state.max_steps
         if per_process:
@@ -124,8 +124,7 @@ class Bridge:
         name = self.args.metric_for_best_model
         if name in metrics or f"eval_{name}" in metrics:
             score, best = metric_named(name, metrics), self.state.best_metric
-            sign = 1 if self.args.greater_is_better else -1
-            if math.isfinite(score) and (best is None or sign * score > sign * best):
+            if is_better(score, best, self.args.greater_is_better):
                 self.state.best_metric, self.state.best_global_step = score, self.state.global_step
 
     def state_dict(self) -> dict[str, Any]:
@@ -133,3 +132,10 @@ class Bridge:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self.state).update(state)
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # of iterable data
+        return None

@@ -16,12 +16,13 @@ _UNWEIGHTED = "unweighted:"
 
 
 def as_scalar(name: str, value: Any) -> Tensor | float:
+    """The value as it is now: a tensor is copied, since it may be changed in place later."""
     if type(value) is Tensor and not value.ndim:  # every loss comes this way
-        return value.detach()
+        return value.detach().clone()
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.detach()
         value = value.full_tensor() if hasattr(value, "full_tensor") else value
-        return value.reshape(()) if value.dim() else value  # type: ignore[no-any-return]
+        return value.reshape(()).clone()  # type: ignore[no-any-return]
     if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
         return float(value)
     found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
@@ -36,7 +37,6 @@ class _Mean:
         self._weights: list[float] = []
 
     def add(self, value: Tensor | float, weight: float) -> None:
-        self.weight += weight
         if isinstance(value, float):
             self.total += value * weight
             return
@@ -69,9 +69,21 @@ class Meters:
             mean = self._means[name] = _Mean()
             mean.total, mean.weight = total, weight
 
+    def __bool__(self) -> bool:
+        return bool(self._means)
+
     def add(self, name: str, value: Tensor | float, weight: float) -> None:
         if weight:
-            (self._means.get(name) or self._means.setdefault(name, _Mean())).add(value, weight)
+            self.add_terms(name, [(value, weight)], weight)
+
+    def add_terms(
+        self, name: str, terms: Iterable[tuple[Tensor | float, float]], weight: float
+    ) -> None:
+        """Terms of one sum, such as several losses of a batch, which weigh `weight` together."""
+        mean = self._means.get(name) or self._means.setdefault(name, _Mean())
+        for value, factor in terms:
+            mean.add(value, factor)
+        mean.weight += weight
 
     def add_recorded(self, name: str, value: Tensor | float, weight: float) -> None:
         """Without a weight, the value counts only if the name never comes with one."""
@@ -80,11 +92,10 @@ class Meters:
     def totals(self, ranks: Ranks) -> Totals:
         """Summed over all processes."""
         mine = {name: mean.read() for name, mean in self._means.items()}
-        return _merged(ranks.gather("metrics", mine))
+        return ranks.merge("metrics", mine if ranks.speaks_for_data else {}, _merged)
 
-    def take_means(self, ranks: Ranks) -> dict[str, float]:
+    def means(self, ranks: Ranks) -> dict[str, float]:
         means = {name: total / weight for name, (total, weight) in self.totals(ranks).items()}
-        self._means = {}
         for name in [name for name in means if name.startswith(_UNWEIGHTED)]:
             means.setdefault(name.removeprefix(_UNWEIGHTED), means.pop(name))
         return means

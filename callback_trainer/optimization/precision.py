@@ -1,5 +1,7 @@
 """Mixed precision: autocast, and the loss scale that fp16 needs."""
 
+import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 from ..config.errors import ConfigError
 from ..errors import TrainingError
+from .gradients import has_gradients
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SMALLEST_SCALE = 2.0**-24
@@ -46,10 +49,14 @@ class Precision:
     def autocast(self, enabled: bool = True) -> torch.autocast:
         return torch.autocast(self._device.type, self.dtype, enabled=enabled)
 
-    def unscale(self, optimizer: torch.optim.Optimizer) -> bool:
+    def unscale(self, parameters: Sequence[nn.Parameter]) -> bool:
         """Take the loss scale off the gradients. False if they overflowed."""
         assert self.scaler is not None
-        self.scaler.unscale_(optimizer)
+        # One group, so that a parameter of several optimizers is unscaled once.
+        group: Any = types.SimpleNamespace(param_groups=[{"params": parameters}])
+        if not has_gradients(parameters):
+            return True
+        self.scaler.unscale_(group)
         self.scaler.update()
         # The one value that fp16 reads back per update: the scale falls only on overflow.
         before, self._scale = self._scale, self.scaler.get_scale()

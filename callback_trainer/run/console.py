@@ -6,7 +6,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -131,6 +131,12 @@ class Console:
                 with _printing():
                     self._bar.close()
             self._bar = None
+
+    def counting(self, batches: Iterable[Any], total: int | None) -> Iterator[Any]:
+        """The batches, with a bar of their own."""
+        if not (self._progress and sys.stderr is not None and sys.stderr.isatty()):
+            return iter(batches)
+        return iter(_Bar(batches, total=total, unit="batch", leave=False, dynamic_ncols=True))
 
     def advance(self) -> None:
         if self._bar is not None:

@@ -22,7 +22,7 @@ class DemoConfig(TrainerConfig):
     max_steps: Positive | None = 900
     batch_size: Positive = 32
     learning_rate: Rate = 5e-3
-    scheduler: Literal["constant", "linear", "cosine"] = "cosine"
+    scheduler: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     warmup_steps: Count = 40
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     eval_every: Interval = 300

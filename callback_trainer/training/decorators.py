@@ -19,7 +19,7 @@ def every(steps: int) -> Callable[[F], F]:
         )
 
     def is_due(trainer: Trainer) -> bool:
-        update = trainer.current_update if hasattr(trainer, "_engine") else 0
+        update = trainer.current_update if hasattr(trainer, "_loop_parts") else 0
         return update > 0 and update % steps == 0
 
     return lambda callback: _only_if(is_due, callback)

@@ -1,16 +1,12 @@
 """`config.hooks`, served from the trainer's events."""
 
-from __future__ import annotations
-
 import math
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..config.hooks import LossLog, OtherLog
-
-if TYPE_CHECKING:
-    from .trainer import Trainer
+from .stages import Stages
 
 _AFTER_COMMIT = {
     "checkpoint": "after_save_dcp",
@@ -19,8 +15,8 @@ _AFTER_COMMIT = {
 }
 
 
-def attach_hooks(trainer: Trainer) -> None:
-    hooks: Any = trainer.config.hooks
+def attach_hooks(trainer: Stages) -> None:
+    hooks: Any = trainer._loop_parts.config.hooks
     if hooks.after_train_step:
         trainer.add_callback(StepHooks())
     if any(getattr(hooks, key) for key in _AFTER_COMMIT.values()):
@@ -30,12 +26,12 @@ def attach_hooks(trainer: Trainer) -> None:
             hook.connect_trainer(trainer)
 
 
-def _position(trainer: Trainer, step: int) -> dict[str, Any]:
+def _position(trainer: Stages, step: int) -> dict[str, Any]:
     return {
         "step": step,
-        "epoch": trainer.state.epoch,
-        "total_step": trainer.total_steps,
-        "total_epoch": trainer.config.epoch_limit,
+        "epoch": trainer._loop_parts.state.epoch,
+        "total_step": trainer._loop_parts.total_steps(),
+        "total_epoch": trainer._loop_parts.config.epoch_limit,
     }
 
 
@@ -43,30 +39,32 @@ class StepHooks:
     def __init__(self) -> None:
         self._clock = time.perf_counter()
 
-    def pre_epoch_callback(self, trainer: Trainer) -> None:
+    def pre_epoch_callback(self, trainer: Stages) -> None:
         self._clock = time.perf_counter()
 
-    def post_optimizer_step_callback(self, trainer: Trainer) -> None:
-        engine, now = trainer._engine, time.perf_counter()
-        total = sum(float(loss) * weight for loss, weight in engine.window.losses)
-        weight = engine.window.weight
-        totals, weights = engine.ranks.exchange("hooks", total, weight)
+    def post_optimizer_step_callback(self, trainer: Stages) -> None:
+        parts, now = trainer._loop_parts, time.perf_counter()
+        window = parts.accumulator.window
+        total = sum(float(loss) * weight for loss, weight in window.losses)
+        weight = window.weight if window.losses else 0.0
+        totals, weights = parts.ranks.tally("hooks", total, weight)
         losses = LossLog(
-            loss=sum(totals) / sum(weights), local_loss=total / weight if weight else math.nan
+            loss=totals.sum / weights.sum if weights.sum else math.nan,
+            local_loss=total / weight if weight else math.nan,
         )
         other = OtherLog(
-            learning_rate=float(engine.learning_rate),
-            grad_norm=trainer.state.grad_norm,
-            samples_seen=trainer.state.samples_seen,
+            learning_rate=parts.optimizers.rates()["learning_rate"],
+            grad_norm=parts.state.grad_norm,
+            samples_seen=parts.state.samples_seen,
             step_time=now - self._clock,
         )
         self._clock = now
-        hooks: Any = trainer.config.hooks.after_train_step
+        hooks: Any = trainer._loop_parts.config.hooks.after_train_step
         for hook in hooks:
-            hook(loss_log=losses, other_log=other, **_position(trainer, trainer.global_step))
+            hook(loss_log=losses, other_log=other, **_position(trainer, parts.state.global_step))
 
 
 class SaveHooks:
-    def post_commit_callback(self, trainer: Trainer, path: Path, step: int, kind: str) -> None:
-        for hook in getattr(trainer.config.hooks, _AFTER_COMMIT[kind]):
+    def post_commit_callback(self, trainer: Stages, path: Path, step: int, kind: str) -> None:
+        for hook in getattr(trainer._loop_parts.config.hooks, _AFTER_COMMIT[kind]):
             hook(checkpoint=path, **_position(trainer, step))

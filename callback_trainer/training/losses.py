@@ -1,11 +1,13 @@
-"""The default loss, and what a loss and a batch's weight must be."""
+"""The default loss, prediction and weight of a batch, and what a loss and a weight must be."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..data.batches import MAPPINGS
+from ..data.batches import IGNORED_LABEL, MAPPINGS
+from ..data.splits import Fetcher
 from ..errors import TrainingError
 
 
@@ -16,7 +18,11 @@ def model_loss(model: nn.Module, batch: Any) -> Tensor:
             f"The default loss calls model(**batch), but the batch is a {type(batch).__name__}. "
             f"{remedy}, or make each example a dict."
         )
-    output = model(**batch)
+    try:
+        output = model(**batch)
+    except (AttributeError, TypeError, ValueError) as error:
+        _explain_unstacked_columns(batch, error)
+        raise
     loss = output.get("loss") if isinstance(output, MAPPINGS) else getattr(output, "loss", None)
     if loss is None:
         if isinstance(output, Tensor) and not output.dim():
@@ -25,6 +31,35 @@ def model_loss(model: nn.Module, batch: Any) -> Tensor:
             f"The model's output has no `loss`. {remedy}, or give the batch labels."
         )
     return loss  # type: ignore[no-any-return]
+
+
+def _explain_unstacked_columns(batch: Mapping[str, Any], error: Exception) -> None:
+    for key, value in batch.items():
+        if isinstance(value, list) and value and isinstance(value[0], Tensor):
+            raise TrainingError(
+                f"The model failed on a batch whose {key!r} is a list of tensors, which is what "
+                "torch makes of examples that hold Python lists. Give each example tensors, as a "
+                'datasets.Dataset does after with_format("torch"), or pass a collate_fn.'
+            ) from error
+
+
+def model_output(model: nn.Module, batch: Any) -> Any:
+    """The default prediction. Of a model's many outputs, those with a value for each example."""
+    if isinstance(batch, MAPPINGS):
+        output = model(**batch)
+    else:
+        output = model(batch[0] if isinstance(batch, list | tuple) else batch)
+    if isinstance(output, MAPPINGS):
+        return {k: v for k, v in output.items() if isinstance(v, Tensor) and v.dim()}
+    return output
+
+
+def default_weight(batch: Any, fetcher: Fetcher, first_label: int | None) -> int:
+    if first_label is not None and isinstance(batch, Mapping):
+        labels = batch.get("labels")
+        if isinstance(labels, Tensor) and labels.dim() == 2 and not labels.is_floating_point():
+            return int((fetcher.mover.on_host(labels)[:, first_label:] != IGNORED_LABEL).sum())
+    return fetcher.examples_in(batch)
 
 
 def check_loss(loss: object, *, needs_gradient: bool = False) -> None:

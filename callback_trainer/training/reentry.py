@@ -4,51 +4,46 @@
 What it does to saved state has been done once before, so that is undone.
 """
 
-from __future__ import annotations
-
 import copy
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ..randomness import random_state, set_random_state
-from .capture import stateful_callbacks
-
-if TYPE_CHECKING:
-    from .trainer import Trainer
+from .checkpoints import state_holders
+from .stages import Stages, is_customised
 
 
-def hold_state(trainer: Trainer) -> Callable[[], None]:
-    """Returns the function that puts everything back."""
-    model, optimizer = trainer.unwrapped_model, trainer.optimizer
-    holders = [trainer, *stateful_callbacks(trainer).values()]
-    holders += [trainer.scheduler] * hasattr(trainer.scheduler, "state_dict")
-    states = [copy.deepcopy(holder.state_dict()) for holder in holders]
-    weights = [
-        (tensor, tensor.detach().to("cpu", copy=True))
-        for tensor in model.state_dict().values()
-        if isinstance(tensor, Tensor)
-    ]
-    groups, moments = [dict(group) for group in optimizer.param_groups], dict(optimizer.state)
-    # torch refuses to add a group twice, so those that this epoch added step aside.
-    optimizer.param_groups[:] = optimizer.param_groups[: trainer._engine.groups_before_epoch]
-    feeds = trainer._engine.feeds
-    feed, position = feeds["train"], feeds["train"].state_dict()
-    generators, requests = random_state(trainer.device), set(trainer.control.requests)
+class HeldState:
+    def __init__(self, trainer: Stages) -> None:
+        self._trainer, parts = trainer, trainer._loop_parts
+        self._is_needed = is_customised(trainer, "epoch", "pre", "around")
+        if not self._is_needed:
+            return
+        holders = [trainer, *state_holders(trainer).values()]
+        self._states = [(holder, copy.deepcopy(holder.state_dict())) for holder in holders]
+        self._weights = [
+            (tensor, tensor.detach().to("cpu", copy=True))
+            for tensor in parts.model.unwrapped.state_dict().values()
+            if isinstance(tensor, Tensor)
+        ]
+        self._optimizers = parts.optimizers.state_dict(parts.model.named_parameters())
+        parts.optimizers.remove_groups_of_epoch()  # torch refuses to add a group twice
+        self._source = parts.data.train
+        self._place = self._source and self._source.state_dict()
+        self._generators = parts.aside.state_dict()
+        self._recorded = parts.recorder.state_dict()
+        self._requests = frozenset(parts.inbox.control.requests)
 
-    def put_back() -> None:
-        for tensor, held in weights:
+    def put_back(self) -> None:
+        if not self._is_needed:
+            return
+        parts = self._trainer._loop_parts
+        for tensor, held in self._weights:
             tensor.copy_(held.to(tensor.device))
-        for group, held_group in zip(optimizer.param_groups, groups, strict=False):
-            group.update(held_group)
-        optimizer.param_groups += groups[len(optimizer.param_groups) :]
-        optimizer.state.update(moments)
-        for holder, state in zip(holders, states, strict=True):
+        parts.optimizers.load_state_dict(self._optimizers, parts.model.named_parameters())
+        for holder, state in self._states:
             holder.load_state_dict(state)
-        if feeds["train"] is not feed:
-            feeds["train"].load_state_dict(position)
-        set_random_state(generators, trainer.device)
-        trainer.control.requests &= requests | {"stop", "pause"}
-
-    return put_back
+        if self._place and parts.data.train and parts.data.train is not self._source:
+            parts.data.train.load_state_dict(self._place)
+        parts.aside.load_state_dict(self._generators)
+        parts.recorder.load_state_dict(self._recorded)
+        parts.inbox.withdraw_requests(but=self._requests)

@@ -1,109 +1,102 @@
-"""Saving now or in the background, and what follows once a folder is durable."""
+"""Saving and exporting, and what follows once a folder is durable."""
 
-from __future__ import annotations
-
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from ..checkpoint.folders import retain, set_aside_if_foreign, usual_folder
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.store import Staging, write_checkpoint
 from ..checkpoint.weights import write_export
-from ..distributed.ranks import Ranks
-from .capture import capture, relative_to_run
+from ..config.run_files import refuse_url
+from ..run.checkpoints import relative_to_run
+from .checkpoints import capture
+from .parts import Parts
+from .saver import Folder
+from .stages import Stages
 
-if TYPE_CHECKING:
-    from .trainer import Trainer
-
-
-class Written(NamedTuple):
-    path: Path
-    step: int
-    kind: str
-    is_best: bool
+_ACTIONS = {"checkpoint": "save", "snapshot": "snapshot"}
 
 
-class Saver:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._staging = Staging()
-        self.pending: tuple[Future[None], Written] | None = None
+def save(trainer: Stages, kind: str, destination: Any) -> Path:
+    finish(trainer)  # one at a time, so that there is never a second copy in memory
+    parts, state = trainer._loop_parts, trainer._loop_parts.state
+    path = _agree_on_folder(parts, kind, destination)
+    is_best = kind == "checkpoint" and state.best_step == state.global_step
+    folder = Folder(path, Manifest(kind, state.global_step, _scores(parts), {}), is_best)
+    contents = capture(trainer, path if is_best else state.best_checkpoint, is_best)
+    parts.inbox.note_saved()
+    if kind == "checkpoint":
+        parts.agenda.note_checkpoint()
+    if parts.config.async_save and parts.agenda.is_running:
+        parts.saver.start_writing(folder, contents, parts.model.never_finite)
+    else:
+        _commit(trainer, parts.saver.write(folder, contents, parts.model.never_finite))
+    return path
 
-    def save(self, trainer: Trainer, kind: str, destination: Any) -> Path:
-        self.finish(trainer)  # one at a time, so that there is never a second copy in memory
-        state, step = trainer.state, trainer.global_step
-        path = self._agree_on_folder(trainer, kind, destination)
-        latest = state.log_history[-1] if state.log_history else {}
-        scores = {
-            k: v for k, v in latest.items() if k.startswith("eval_") and latest["step"] == step
-        }
-        label = Manifest(kind, step, scores, {})
-        written = Written(path, step, kind, kind == "checkpoint" and state.best_step == step)
-        if kind == "export":
-            write_export(path, label, trainer.unwrapped_model, trainer.tokenizer, self._ranks)
-        else:
-            contents = capture(trainer, path if written.is_best else state.best_checkpoint)
-            if trainer.config.async_save and trainer._engine.running is not None:
-                # A group of its own: collectives of two threads on one group would cross.
-                job = (path, label, self._staging.copy(contents), Ranks("background save"))
-                pool = ThreadPoolExecutor(1, "callback-trainer-save")
-                self.pending = pool.submit(write_checkpoint, *job), written
-                pool.shutdown(wait=False)
-                return path
-            write_checkpoint(path, label, contents, self._ranks)
-        self._commit(trainer, written)
-        return path
 
-    def _agree_on_folder(self, trainer: Trainer, kind: str, destination: Any) -> Path:
-        """A callback on any one rank can redirect a save."""
-        run = trainer._engine.run_folder
-        usual = usual_folder(run, kind, trainer.global_step)
-        wishes = self._ranks.gather(
-            "a destination", Path(destination or usual).expanduser().absolute()
+def export(trainer: Stages, destination: Any) -> Path:
+    finish(trainer)
+    parts = trainer._loop_parts
+    path = _agree_on_folder(parts, "export", destination)
+    finite = not parts.ranks.any("finite values", not parts.model.is_finite())
+    label = Manifest("export", parts.state.global_step, _scores(parts), {}, finite)
+    write_export(path, label, parts.model.unwrapped, trainer.tokenizer, parts.ranks)
+    _commit(trainer, Folder(path, label))
+    return path
+
+
+def _scores(parts: Parts) -> dict[str, Any]:
+    """The evaluation of the weights that the model has now, if there was one."""
+    state, record = parts.state, parts.state.history.last()
+    step = state.best_step if parts.origin.has_best_weights else state.global_step
+    if step != state.global_step:
+        record = next((r for r in reversed(state.log_history) if r["step"] == step), None)
+    if record is None or record["step"] != step:
+        return {}
+    return {key: value for key, value in record.items() if key.startswith("eval_")}
+
+
+def _agree_on_folder(parts: Parts, kind: str, destination: Any) -> Path:
+    """A callback on any one rank can redirect a save."""
+    usual = usual_folder(parts.run_folder, kind, parts.state.global_step).absolute()
+    wish = Path(destination or usual).expanduser()
+    refuse_url(wish)
+    wishes = parts.ranks.gather("a destination", None if wish == usual else wish.absolute())
+    path = next(filter(None, wishes), usual)
+    may_be_in_the_way = path == usual and parts.ranks.is_main
+    if may_be_in_the_way and (moved := set_aside_if_foreign(parts.run_folder, path)):
+        parts.notices.warn(f"{path} was in the way, and is now {moved}.")
+    return path
+
+
+def finish(trainer: Stages) -> None:
+    """Wait for a save in the background, and commit it."""
+    parts = trainer._loop_parts
+    if (pending := parts.saver.pending) is None:
+        return
+    try:
+        written = parts.saver.wait()
+    except BaseException:
+        parts.agenda.request_again(_ACTIONS[pending.label.kind])
+        raise
+    _commit(trainer, written)
+
+
+def _commit(trainer: Stages, written: Folder) -> None:
+    parts = trainer._loop_parts
+    if written.is_best:
+        parts.state.note_best_checkpoint(written.path)
+    if written.label.finite is False:
+        parts.notices.warn(
+            f"{relative_to_run(written.path, parts.run_folder)} holds values that are not finite. "
+            "The last finite state is kept, if there is one, and a resume goes on from that."
         )
-        path = next((wish for wish in wishes if wish != usual), usual)
-        if path == usual and self._ranks.is_main and (moved := set_aside_if_foreign(run, path)):
-            trainer.report(f"{path} was in the way, and is now {moved}.", "WARNING")
-        return path
+    trainer.commit(written.path, written.label.step, written.label.kind)
 
-    def is_writing(self) -> bool:
-        return self.pending is not None and not self.pending[0].done()
 
-    def finish(self, trainer: Trainer) -> None:
-        """Wait for a save in the background, and commit it."""
-        if self.pending is not None:
-            (future, written), self.pending = self.pending, None
-            future.result()
-            self._commit(trainer, written)
-
-    def abandon(self) -> None:
-        """After an error: let a save in the background end, since it may be the last."""
-        if self.pending is not None:
-            (future, _), self.pending = self.pending, None
-            future.exception()
-        self._staging = Staging()
-
-    def _commit(self, trainer: Trainer, written: Written) -> None:
-        if written.is_best:
-            trainer.state.best_checkpoint = written.path
-        trainer.commit(written.path, written.step, written.kind)
-
-    def record_and_retain(self, trainer: Trainer, path: Path, step: int, kind: str) -> None:
-        if not self._ranks.is_main:
-            return
-        engine = trainer._engine
-        keep = 1 if kind == "snapshot" else trainer.config.keep_last
-        if keep is not None:
-            best = trainer.state.best_checkpoint
-            retain(
-                engine.run_folder,
-                kind,
-                step,
-                keep,
-                best,
-                lambda text: trainer.report(text, "WARNING"),
-            )
-        engine.console.say(f"Saved {relative_to_run(path, engine.run_folder)}", routine=True)
-        if engine.running is not None:
-            engine.running.note_saved(path, kind)
+def remove_outdated(parts: Parts, path: Path, step: int, kind: str) -> None:
+    if not parts.ranks.is_main:
+        return
+    keep = 1 if kind == "snapshot" else parts.config.keep_last
+    if keep is not None:
+        retain(parts.run_folder, kind, step, keep, parts.state.best_checkpoint, parts.notices.warn)
+    parts.console.say(f"Saved {relative_to_run(path, parts.run_folder)}", routine=True)

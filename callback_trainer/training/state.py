@@ -1,87 +1,106 @@
-"""Where a run is, and what callbacks ask of it."""
+"""Where a run is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..core.errors import UserError, suggest
+from ..metrics.history import History
 
-HISTORY_LIMIT = 10_000
+_SAVED = (
+    "global_step",
+    "epoch",
+    "samples_seen",
+    "skipped_updates",
+    "epoch_start_step",
+    "best_metric",
+    "best_step",
+)
 
 
 @dataclass
 class TrainerState:
+    """The counters and records of a run, as `trainer.state` and the result of `train()`."""
+
     global_step: int = 0
     """Updates applied."""
     epoch: int = 0
     """Epochs completed, which is also the index of the current one."""
     samples_seen: int = 0
+    """Examples taken for training, over all processes."""
     skipped_updates: int = 0
+    """Updates left out because of a `Skip`, an fp16 overflow or a window without weight."""
     epoch_start_step: int = 0
+    """`global_step` as it was when the current epoch began."""
     log_history: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """The latest `HISTORY_LIMIT` records of metrics.jsonl."""
+    """The latest 10,000 records of metrics.jsonl."""
     best_metric: float | None = None
+    """The best value of `metric_for_best` so far."""
     best_step: int | None = None
+    """The update after which it was reached."""
     best_checkpoint: Path | None = None
+    """The checkpoint of that update, once it is durable."""
     grad_norm_on_device: torch.Tensor | None = field(default=None, repr=False, compare=False)
+    """`grad_norm` as a tensor, which can be used without waiting for the device."""
+    eval_set: str | None = field(default=None, repr=False, compare=False)
+    """The name of the set that is being scored, if `eval_data` is a dict."""
 
     @property
     def grad_norm(self) -> float | None:
         """The latest gradient norm before clipping. It needs `max_grad_norm`, which may be inf."""
         return None if self.grad_norm_on_device is None else float(self.grad_norm_on_device)
 
-    def remember(self, record: dict[str, Any]) -> None:
-        """Add a record to the history, merged with any earlier one of its step."""
-        history = self.log_history
-        if history and history[-1].get("step") == record["step"]:
-            history[-1] = history[-1] | record
+    @property
+    def history(self) -> History:
+        """What is behind `log_history`. `history.last()` is the latest record."""
+        return self._history
+
+    def _get_log_history(self) -> list[dict[str, Any]]:
+        return self._history.records()
+
+    def _set_log_history(self, records: list[dict[str, Any]]) -> None:
+        if hasattr(self, "_history"):
+            self._history.records()[:] = records
         else:
-            history.append(dict(record))
-            del history[:-HISTORY_LIMIT]
+            self._history: History = History(records)
+
+    def count_samples(self, samples: int) -> None:
+        self.samples_seen += samples
+
+    def count_window(self, applied: bool) -> None:
+        if applied:
+            self.global_step += 1
+        else:
+            self.skipped_updates += 1
+
+    def count_epoch(self) -> None:
+        self.epoch, self.epoch_start_step = self.epoch + 1, self.global_step
+
+    def note_gradient_norm(self, norm: torch.Tensor) -> None:
+        self.grad_norm_on_device = norm
+
+    def note_eval_set(self, name: str | None) -> None:
+        self.eval_set = name
+
+    def note_best(self, score: float) -> None:
+        self.best_metric, self.best_step = score, self.global_step
+
+    def note_best_checkpoint(self, path: Path | None) -> None:
+        self.best_checkpoint = path
+
+    def forget_best(self) -> None:
+        self.best_metric = self.best_step = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _SAVED} | {"grad_norm": self.grad_norm}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({key: state[key] for key in _SAVED})
+        norm = state.get("grad_norm")
+        self.grad_norm_on_device = None if norm is None else torch.tensor(norm, dtype=torch.float64)
 
 
-FLAGS = {
-    "should_log": "log",
-    "should_evaluate": "evaluate",
-    "should_export": "export",
-    "should_save": "save",
-    "should_end_epoch": "end_epoch",
-    "should_stop": "stop",
-    "should_pause": "pause",
-}
-
-
-def _flag(request: str) -> Any:
-    def write(control: "Control", value: bool) -> None:
-        (control.requests.add if value else control.requests.discard)(request)
-
-    return property(lambda control: request in control.requests, write)
-
-
-class Control:
-    """Flags that any callback on any process can set. Each is served after the current update.
-
-    `should_stop` ends the run as its last update would. `should_pause` only saves and stops,
-    so that the resumed run equals one that never paused.
-    """
-
-    should_log: bool = _flag("log")
-    should_evaluate: bool = _flag("evaluate")
-    should_export: bool = _flag("export")
-    should_save: bool = _flag("save")
-    should_end_epoch: bool = _flag("end_epoch")
-    should_stop: bool = _flag("stop")
-    should_pause: bool = _flag("pause")
-
-    def __init__(self) -> None:
-        self.requests: set[str] = set()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in FLAGS and name != "requests":
-            raise UserError(f"control has no flag {name!r}. {suggest(name, FLAGS)}")
-        super().__setattr__(name, value)
-
-    def __repr__(self) -> str:
-        return f"Control({', '.join(flag for flag in FLAGS if getattr(self, flag))})"
+# It stays a field for the constructor and asdict(), yet a resume need not parse 10,000 records.
+TrainerState.log_history = property(TrainerState._get_log_history, TrainerState._set_log_history)  # type: ignore[assignment]

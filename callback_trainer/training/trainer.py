@@ -1,15 +1,15 @@
 """`Trainer`: every stage is a method, and every method fires callbacks.
 
 The bookkeeping that must hold whatever a subclass or a callback does (weights of batches,
-agreement between processes, random numbers) is in frames.py, around these methods.
+agreement between processes, random numbers) is in guards.py, around these methods.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -23,13 +23,17 @@ from ..core.mixin import CallbackMixin
 from ..core.stage import Guard
 from ..core.wrapper import callback_wrapper
 from ..data.loaders import make_loader
-from . import assembly, evaluation, resuming
-from .engine import Engine
-from .frames import frames_for
-from .losses import check_loss, model_loss
-from .optimizers import make_optimizer, make_scheduler
-from .run.recipe import dump_recipe
-from .state import Control, TrainerState
+from ..optimization.factories import make_optimizer
+from ..optimization.schedules import make_scheduler
+from . import assignments, build, evaluation, guards, loading, recording, saving, updates
+from .control import Control
+from .losses import check_loss, default_weight, model_loss, model_output
+from .model import unwrapped
+from .parts import Arguments, Parts
+from .recipe import dump_recipe
+from .session import Session
+from .state import TrainerState
+from .steps import splittable
 
 T = TypeVar("T")
 
@@ -46,21 +50,36 @@ class Trainer(CallbackMixin):
     config: TrainerConfig
     """A subclass annotates this with its own config class."""
     model: nn.Module
+    """The model on its device, compiled if the config says so."""
     optimizer: Optimizer
+    """The optimizer. If there are several, this stands for all of their parameter groups."""
     scheduler: Any
-    train_dataloader = assembly.LoaderAttribute("train")
-    eval_dataloader = assembly.LoaderAttribute("eval")
+    """The learning-rate scheduler, or `None`. If there are several, a mapping by name."""
+    train_dataloader: Any
+    """The `DataLoader` that describes the training data. It can be replaced between epochs."""
+    eval_dataloader: Any
+    """The same for evaluation: a `DataLoader`, a dict of them by set, or `None`."""
     accelerator: Accelerator
+    """What has connected the processes. The trainer applies precision itself."""
     device: torch.device
+    """This process's device."""
     state: TrainerState
+    """The run's counters and records."""
     control: Control
+    """The flags by which a callback asks for a log, an evaluation, a save or the end."""
     tokenizer: Any = None
     """Exported with the model, if a subclass sets it."""
     training = True
-    """False during evaluation."""
+    """False while evaluating and predicting."""
     rank: int
+    """This process's number, from 0."""
     world_size: int
-    _engine: Engine
+    """The number of processes."""
+    _loop_parts: Parts
+    _loop_session: Session | None = None
+    _stages_that_give_way = frozenset(
+        {"active_optimizers", "compute_metrics", "load_weights", "predict", "predict_step"}
+    )
 
     def __init__(
         self,
@@ -74,23 +93,23 @@ class Trainer(CallbackMixin):
         collate_fn: Any = None,
         callbacks: Iterable[Any] | None = None,
     ) -> None:
-        given = assembly.Given(model, train_data, eval_data, optimizer, scheduler, collate_fn)
-        assembly.start(self, config, given, () if callbacks is None else callbacks)
-        self.model = assembly.place_model(self, self.create_model())
-        self.train_dataloader = assembly.load_split(self, "train")
-        self.eval_dataloader = assembly.load_split(self, "eval")
-        self.optimizer = assembly.checked_optimizer(self, self.create_optimizer())
+        arguments = Arguments(model, train_data, eval_data, optimizer, scheduler, collate_fn)
+        build.start(self, config, arguments, callbacks)
+        self.model = build.place_model(self, self.create_model())
+        self.train_dataloader = build.loader_for(self, self.create_data("train"), "train")
+        self.eval_dataloader = build.loader_for(self, self.create_data("eval"), "eval")
+        self.optimizer = build.checked_optimizer(self, self.create_optimizer())
         self.scheduler = self.create_scheduler()
-        assembly.finish(self)
+        build.finish(self)
 
     # The loop
 
     @callback_wrapper
     def train(self) -> TrainerState:
         """The whole run. It goes on from the newest checkpoint, if there is one."""
-        flow = self._engine.session.begin()
-        while flow.has_another_epoch():
-            self.epoch()
+        with guards.running(self) as loop:
+            while loop.has_another_epoch():
+                self.epoch()
         return self.state
 
     @callback_wrapper
@@ -100,6 +119,7 @@ class Trainer(CallbackMixin):
             self.step(batch)
 
     @callback_wrapper
+    @splittable
     def step(self, batch: Any) -> Tensor:
         """One micro-batch, already on the device."""
         loss = self.loss(batch)
@@ -117,81 +137,128 @@ class Trainer(CallbackMixin):
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of an unscaled loss to the window, at its batch's weight."""
         check_loss(loss, needs_gradient=True)
-        self._engine.window.scaled(loss).backward()
+        self._loop_parts.accumulator.scaled(loss).backward()
 
     @callback_wrapper
     def optimizer_step(self) -> None:
         """Apply the gradients, which are final by now: averaged over the window, and clipped."""
-        self.optimizer.step()
-        if self.scheduler is not None and not evaluation.follows_metric(self.scheduler):
-            self.scheduler.step()
+        self._loop_parts.optimizers.step(closure=lambda: updates.recompute_gradients(self))
+        self._loop_parts.optimizers.advance_schedules()
+
+    @callback_wrapper
+    def active_optimizers(self) -> Collection[str]:
+        """The names of the optimizers that the coming update steps, if they are in a dict."""
+        return tuple(self._loop_parts.optimizers.by_name)
+
+    def recompute_gradients(self) -> Tensor:
+        """In `optimizer_step`: run the window's batches again, on the weights as they are now.
+
+        It leaves final gradients, logs nothing, and returns the mean loss over all processes.
+        """
+        return updates.recompute_gradients(self)
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         """What the batch's mean loss is a mean over: examples, or a language model's labels."""
-        return self._engine.default_weight(batch)
+        return default_weight(batch, self._loop_parts.fetcher, self._loop_parts.model.first_label)
 
     def iter_batches(self) -> Iterator[Any]:
         """The rest of the epoch. Between updates it logs, evaluates and saves what is due."""
-        return self._engine.session.flow.batches()
+        return guards.running_loop(self).batches()
 
-    # Evaluating and logging
+    # Evaluating, predicting and logging
 
     @callback_wrapper
-    def evaluate(self) -> dict[str, float]:
-        """The means of `eval_step` over all of `eval_data`, each named `eval_<name>`."""
-        return evaluation.run(self)
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The means of `eval_step` over `data`, else `eval_data`, each named `eval_<name>`.
+
+        For a dict of sets, the names are `eval_<set>_<name>`.
+        """
+        return evaluation.evaluate(self, build.evaluation_sources(self, data))
 
     @callback_wrapper
     def eval_step(self, batch: Any) -> dict[str, Any]:
-        """The batch's means, by name."""
+        """The batch's means by name, or torchmetrics objects that it has updated."""
         return {"loss": self.loss(batch)}
+
+    def collect(self, /, **values: Any) -> None:
+        """In `eval_step`: keep tensors or lists with an item per example, for `compute_metrics`."""
+        recording.collect(self._loop_parts, values)
+
+    @callback_wrapper
+    def compute_metrics(self, collected: dict[str, Any]) -> dict[str, Any]:
+        """Metrics of a whole set, from what all processes have collected, in the data's order."""
+        return {}
+
+    @callback_wrapper
+    def predict(self, data: Any) -> Any:
+        """The outputs of `predict_step` for all of `data`, joined in order, on every process."""
+        guards.honour_resume(self)
+        return evaluation.predict(self, build.prediction_source(self, data))
+
+    @callback_wrapper
+    def predict_step(self, batch: Any) -> Any:
+        """The batch's outputs. By default the model's, for a dict or a batch's first item."""
+        return model_output(self.model, batch)
 
     @callback_wrapper
     def log(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Write one record to the history, metrics.jsonl and the console."""
-        self._engine.write_record(metrics)
+        recording.write_record(self._loop_parts, metrics)
         return metrics
 
     def record(self, name: str, value: Any) -> None:
-        """Add a number to the next log record or evaluation, which shows its weighted mean."""
-        self._engine.record(name, value)
+        """Add a number to this step's log record or evaluation, which shows its weighted mean."""
+        recording.record(self._loop_parts, name, value)
 
     def report(self, message: str, level: str = "INFO", *, any_rank: bool = False) -> None:
         """Print a line above the progress bar and in train.log; by default, from rank 0 alone."""
         if any_rank or self.rank == 0:
-            self._engine.console.say(message, level)
+            self._loop_parts.console.say(message, level)
 
     def gather(self, value: T) -> list[T]:
         """Every process's `value`, by rank. All processes must call it at the same point."""
-        return self._engine.ranks.gather("gather", value)
+        return self._loop_parts.ranks.gather("gather", value)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every process's rows of `tensor`, joined by rank. Gradients flow back to each."""
+        return recording.all_gather(self._loop_parts, tensor, self.training)
 
     # Saving and loading
 
     @callback_wrapper
     def save(self, destination: Path | None = None) -> Path:
         """Write a checkpoint: all that resuming needs."""
-        return self._engine.saver.save(self, "checkpoint", destination)
+        return saving.save(self, "checkpoint", destination)
 
     @callback_wrapper
     def snapshot(self, destination: Path | None = None) -> Path:
         """Write a checkpoint of which only the newest is kept."""
-        return self._engine.saver.save(self, "snapshot", destination)
+        return saving.save(self, "snapshot", destination)
 
     @callback_wrapper
     def export(self, destination: Path | None = None) -> Path:
         """Write the weights for use elsewhere."""
-        return self._engine.saver.save(self, "export", destination)
+        return saving.export(self, destination)
 
     @callback_wrapper
     def commit(self, path: Path, step: int, kind: str) -> Path:
         """`path` is now durable: record it, and remove the folders that it outdates."""
-        self._engine.saver.record_and_retain(self, Path(path), step, kind)
+        saving.remove_outdated(self._loop_parts, Path(path), step, kind)
         return path
 
     @callback_wrapper
     def load(self, path: Path) -> None:
-        """Restore a checkpoint or a snapshot."""
-        resuming.restore(self, Path(path))
+        """Restore a checkpoint or a snapshot. Between updates, this takes the whole run back."""
+        loading.load(self, Path(path))
+
+    @callback_wrapper
+    def load_weights(self, path: Path) -> None:
+        """Take the weights of a checkpoint or an export, and nothing else."""
+        loading.load_weights(self, Path(path))
+
+    def finish_saving(self) -> None:
+        """Wait for a save in the background, and commit it. All processes must call this."""
+        saving.finish(self)
 
     def state_dict(self) -> dict[str, Any]:
         """A subclass's own state, saved in checkpoints for each process."""
@@ -204,26 +271,36 @@ class Trainer(CallbackMixin):
 
     @callback_wrapper
     def create_model(self) -> nn.Module | None:
-        return self._engine.given.model
+        """The model, on any device. By default, the one that was passed in."""
+        return self._loop_parts.arguments.model
 
     @callback_wrapper
     def create_data(self, split: str) -> Any:
-        """The data for "train" or "eval", or `None`."""
-        given = self._engine.given
-        return given.train_data if split == "train" else given.eval_data
+        """The data for "train" or "eval", or `None`. That for "eval" may be a dict of sets."""
+        arguments = self._loop_parts.arguments
+        return arguments.train_data if split == "train" else arguments.eval_data
 
     @callback_wrapper
     def create_dataloader(self, dataset: Any, split: str) -> DataLoader[Any]:
-        return make_loader(dataset, split, self.config, self._engine.given.collate_fn)
+        """A loader that describes the batches. Data to predict on comes as "eval"."""
+        parts = self._loop_parts
+        return make_loader(dataset, split, self.config, parts.data.seed, parts.arguments.collate_fn)
 
     @callback_wrapper
-    def create_optimizer(self) -> Optimizer:
-        return make_optimizer(self._engine.given.optimizer, self.unwrapped_model, self.config)
+    def create_optimizer(self) -> Any:
+        """An optimizer, or a dict of them by name."""
+        return make_optimizer(
+            self._loop_parts.arguments.optimizer, self.unwrapped_model, self.config
+        )
 
     @callback_wrapper
     def create_scheduler(self) -> Any:
-        given = self._engine.given.scheduler
-        return make_scheduler(given, self.optimizer, self.config, self.total_steps)
+        """A scheduler, a dict of them with the optimizers' names, or `None`."""
+        given, optimizers = (
+            self._loop_parts.arguments.scheduler,
+            self._loop_parts.optimizers.as_given(),
+        )
+        return make_scheduler(given, optimizers, self.config, self._loop_parts.total_steps())
 
     # Where the run is
 
@@ -235,42 +312,57 @@ class Trainer(CallbackMixin):
     @property
     def run_folder(self) -> Path:
         """`config.output_dir`, which is never `None` once the trainer is built."""
-        return self._engine.run_folder
+        return self._loop_parts.run_folder
 
     @property
     def is_running(self) -> bool:
         """Whether `train()` is under way, as opposed to a stage being called by hand."""
-        return self._engine.running is not None
+        return self._loop_session is not None
 
     @property
     def current_update(self) -> int:
         """The update being made, counted from 1; between updates, the latest."""
-        return self._engine.update_in_progress or self.state.global_step
+        return updates.current_update(self._loop_parts)
 
     @property
     def total_steps(self) -> int | None:
         """The updates that the limits allow, if the data's length tells."""
-        return self._engine.total_steps()
+        return self._loop_parts.total_steps()
 
     @property
     def steps_per_epoch(self) -> int | None:
-        return self._engine.steps_per_epoch()
+        return self._loop_parts.steps_per_epoch()
 
     @property
     def closes_window(self) -> bool:
         """Whether the current micro-batch is the last of its update."""
-        window = self._engine.window
-        return window.closing and window.depth == 1
+        return self._loop_parts.accumulator.closes_window
 
     @property
     def unwrapped_model(self) -> nn.Module:
         """The model without the wrapper that `compile` adds."""
-        model = self.model
-        return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else model
+        return unwrapped(self.model)
+
+    @assignments.replaceable
+    def optimizers(self) -> dict[str, Optimizer]:
+        """The optimizers by name. One that was not given in a dict is named "default"."""
+        return self._loop_parts.optimizers.as_dict()
+
+    @assignments.replaceable
+    def active(self) -> Collection[str]:
+        """The names of the optimizers that this update steps. In an evaluation, all of them."""
+        optimizers = self._loop_parts.optimizers
+        return optimizers.active if self.training else tuple(optimizers.by_name)
+
+    @assignments.replaceable
+    def data_position(self) -> tuple[int, int]:
+        """The epoch, and how many of its examples all processes together are done with."""
+        source = self._loop_parts.data.train
+        return self.state.epoch, source.samples_done if source else 0
 
     def on_host(self, tensor: Tensor) -> Tensor:
         """A tensor of the batch on the CPU. Unless a callback changed it, nothing is read back."""
-        return self._engine.mover.on_host(tensor)
+        return self._loop_parts.fetcher.mover.on_host(tensor)
 
     def dump_config(self, path: str | os.PathLike[str] | None = None) -> str:
         """The recipe of this trainer as YAML, also written to `path` if that is given."""
@@ -278,6 +370,11 @@ class Trainer(CallbackMixin):
 
     def __call__(self) -> TrainerState:
         return self.train()
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, assignments.assign(self, name, value))
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -287,7 +384,7 @@ class Trainer(CallbackMixin):
 
     @classmethod
     def _guard(cls, stage: str) -> Guard:
-        return frames_for(stage, super()._guard(stage))
+        return guards.guard_for(stage, super()._guard(stage))
 
     @classmethod
     def _adapt_callback(cls, given: Any) -> Any:

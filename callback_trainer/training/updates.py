@@ -1,212 +1,260 @@
-"""The frames of `step`, `backward` and `optimizer_step`. They run for every batch."""
+"""The guard of `optimizer_step`: a window's way from its first gradient to its update."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch import Tensor
 
 from ..core.markers import SkipBody
-from ..data.batches import count_examples
+from ..distributed.ranks import checksum
 from ..errors import TrainingError
-from .losses import check_loss, checked_weight
-from .optimizers import parameters_of
-from .window import clip
+from ..metrics.scores import Scores
+from ..optimization.accumulator import Phase
+from ..optimization.micro_batch import MicroBatch
+from .parts import Parts
+from .stages import Call, Stages, is_customised
 
-if TYPE_CHECKING:
-    from .engine import Engine
-    from .trainer import Trainer
-
-Call = Callable[..., Any]
 _CAN_SKIP_UPDATE = frozenset({"pre-optimizer-step", "around-optimizer-step"})
 _AFTER_A_WINDOW = _CAN_SKIP_UPDATE | {"post-optimizer-step", "around-step", "post-step"}
+_LOOP_STAGES = frozenset({"epoch", "step", "optimizer_step"})
 
 
-def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
-    return args[0] if args else kwargs.get(name)
+def open_window(trainer: Stages) -> None:
+    parts = trainer._loop_parts
+    optimizers = parts.optimizers
+    if optimizers.needs_check:
+        optimizers.check(parts.model.unwrapped)
+    _choose_optimizers(trainer)
+    may_recompute = (
+        optimizers.need_closure()
+        or "optimizer_step" in parts.blueprint.overridden
+        or not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
+    )
+    optimizers.start_counting_steps()
+    parts.accumulator.open(optimizers.parameters, keep_passes=may_recompute)
+    if parts.accumulator.step is not None:
+        parts.accumulator.continue_step(parts.state.global_step + 1)
+        if parts.config.max_steps is None and parts.config.scheduler != "constant":
+            raise TrainingError(
+                "step() makes several updates for one batch, so the data's length does not tell "
+                "how long the schedule is. Set max_steps."
+            )
 
 
-def whole_step(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    """Counts the micro-batch, and closes its window if the step has not."""
-    engine = trainer._engine
-    window = engine.window
-    if window.depth:  # an override has split its batch
-        window.depth += 1
-        try:
-            return call(trainer, *args, **kwargs)
-        finally:
-            window.depth -= 1
-    window.steps += 1
-    window.samples += engine.fetched or count_examples(first_argument(args, kwargs, "batch"), None)
-    window.closing = window.steps >= window.size or window.has_last_batch
-    window.depth, window.batch_weight = 1, 0.0
-    engine.update_in_progress = engine.state.global_step + 1
-    recorded = engine.recorded = []
-    try:
-        result = call(trainer, *args, **kwargs)
-        if window.closing:
-            trainer.optimizer_step()
-    finally:
-        window.depth = engine.update_in_progress = 0
-        engine.recorded = engine.fetched = None
-    for name, value in recorded:
-        engine.meters.add_recorded(name, value, window.batch_weight)
-    return result
-
-
-def step_body(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    """Weighs the batch as the pre-callbacks have left it."""
-    engine = trainer._engine
-    window = engine.window
-    window.batch_weight = checked_weight(trainer.batch_weight(args[0] if args else kwargs["batch"]))
-    window.batch_counted = window.backward_reached = False
-    if engine.precision.dtype is None:
-        result = body(trainer, *args, **kwargs)
-    else:
-        with engine.precision.autocast():
-            result = body(trainer, *args, **kwargs)
-    if not window.backward_reached:
-        _accept_bare_backward(trainer, result)
-    return result
-
-
-def _accept_bare_backward(trainer: Trainer, loss: Any) -> None:
-    """The step did not call `backward`. If it made gradients all the same, are they right?"""
-    engine = trainer._engine
-    window = engine.window
-    if window.reference or all(p.grad is None for p in parameters_of(trainer.optimizer)):
-        return
-    if window.size > 1 or engine.precision.scaler or trainer.config.strategy == "fsdp":
-        raise TrainingError(
-            "step() made gradients without self.backward(loss), which scales them for "
-            "accumulation, fp16 and FSDP. Call that in place of loss.backward()."
-        )
-    window.make_room(window.batch_weight)
-    window.count_batch()
-    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-        engine.note_loss(loss)
-
-
-def autocast_whole(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    precision = trainer._engine.precision
-    if precision.dtype is None:
-        return call(trainer, *args, **kwargs)
-    with precision.autocast():
-        return call(trainer, *args, **kwargs)
-
-
-def _without_autocast(engine: Engine, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    with engine.precision.autocast(enabled=False):
-        return call(*args, **kwargs)
-
-
-def whole_backward(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    engine = trainer._engine
-    window = engine.window
-    check_loss(first_argument(args, kwargs, "loss"))
-    if not window.depth:  # by hand, outside any step
-        window.steps += 1
-        window.batch_weight, window.batch_counted = 1.0, False
-    window.backward_reached = False
-    if engine.precision.dtype is None:
-        result = call(trainer, *args, **kwargs)
-    else:
-        result = _without_autocast(engine, call, trainer, *args, **kwargs)
-    if not window.backward_reached:
-        raise TrainingError(
-            "backward cannot be skipped. Raise Skip in pre-step to drop the batch, or in "
-            "pre-optimizer-step to drop the update."
-        )
-    return result
-
-
-def backward_body(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    engine = trainer._engine
-    window = engine.window
-    window.backward_reached = True
-    loss = args[0] if args else kwargs.pop("loss")
-    zero = engine.strategy.join_backward(window.batch_weight)
-    if not window.batch_weight:
-        raise SkipBody  # its loss may be NaN, and zero times NaN is NaN
-    window.make_room(window.batch_weight)
-    engine.note_loss(loss)
-    window.count_batch()
-    loss = loss if zero is None else loss + zero
-    if not engine.backward_is_overridden or not loss.requires_grad:
-        return body(trainer, loss, *args[1:], **kwargs)
-    with loss.register_hook(window.scale) as window.scaling_hook:
-        return body(trainer, loss, *args[1:], **kwargs)
-
-
-def whole_update(call: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    """Makes the gradients final before any callback sees them, and clears them afterwards."""
-    engine = trainer._engine
-    window, state = engine.window, engine.state
-    if window.depth and not trainer.closes_window:
-        return None  # an override may call this for every micro-batch
-    window.closing = False
-    parameters = parameters_of(trainer.optimizer)
-    skippable = not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
-    closed = window.close(parameters, skippable, engine.ranks.size == 1 or _may_ask(trainer))
-    engine.note_window(closed)
-    if not closed.steps:
-        return None
-    step, recorded, result = state.global_step, engine.recorded, None
-    engine.update_in_progress, engine.recorded = step + 1, None
-    try:
-        if closed.weight and _finish_gradients(trainer, parameters):
-            window.update_reached = False
-            if engine.precision.dtype is None:
-                result = call(trainer, *args, **kwargs)
-            else:
-                result = _without_autocast(engine, call, trainer, *args, **kwargs)
-                torch.clear_autocast_cache()  # it holds casts of the old weights
-            if not window.update_reached and closed.may_be_skipped:
-                engine.ranks.any("optimizer_step", True)
-        state.skipped_updates += state.global_step == step
-    finally:
-        engine.recorded = recorded
-        engine.update_in_progress *= bool(window.depth)
-        clear_gradients(trainer.optimizer, parameters)
-        window.reset()
-    return result
-
-
-def _may_ask(trainer: Trainer) -> bool:
-    """If no rank may, they need not meet again after this update."""
-    engine = trainer._engine
-    return (
-        engine.loop_is_overridden
-        or not _AFTER_A_WINDOW.isdisjoint(trainer._callback_plan.events_in_use)
-        or (engine.running is not None and engine.running.flow.has_news())
+def _has_a_choice(trainer: Stages) -> bool:
+    return trainer._loop_parts.optimizers.are_named and is_customised(
+        trainer, "active_optimizers", "pre", "around", "post"
     )
 
 
-def _finish_gradients(trainer: Trainer, parameters: list[Any]) -> bool:
-    engine = trainer._engine
-    if engine.precision.scaler and not engine.precision.unscale(trainer.optimizer):
-        return False
-    if (max_norm := engine.config.max_grad_norm) is not None:
-        engine.state.grad_norm_on_device = clip(parameters, max_norm)
-    return True
+def _choose_optimizers(trainer: Stages) -> None:
+    if _has_a_choice(trainer):
+        trainer._loop_parts.optimizers.activate(trainer.active_optimizers())
 
 
-def update_body(body: Call, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    engine = trainer._engine
-    engine.window.update_reached = True
-    if engine.update_may_be_skipped and engine.ranks.any("optimizer_step", False):
-        raise SkipBody
-    rate = trainer.optimizer.param_groups[0].get("lr", 0.0)
-    engine.learning_rate = rate.clone() if isinstance(rate, torch.Tensor) else rate
-    result = body(trainer, *args, **kwargs)
-    engine.state.global_step += 1
+def adopt_bare_gradients(trainer: Stages, step: MicroBatch) -> None:
+    """An override of `step` may have called `loss.backward()` itself."""
+    accumulator = trainer._loop_parts.accumulator
+    if accumulator.phase not in (Phase.IDLE, Phase.COLLECTING) or accumulator.window.weight:
+        return
+    if step.weight and trainer._loop_parts.optimizers.have_new_gradients():
+        if accumulator.phase is Phase.IDLE:
+            open_window(trainer)
+        accumulator.adopt_bare_backward(step)
+
+
+def whole_update(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the gradients final before any callback sees them, and clears them afterwards."""
+    parts = trainer._loop_parts
+    accumulator = parts.accumulator
+    if not _is_time_to_update(trainer):
+        return None
+    result = None
+    try:
+        _close_window(trainer)
+        if accumulator.totals.weight and _finish_gradients(parts):
+            result = _outside_autocast(parts, call, trainer, *args, **kwargs)
+        if accumulator.phase is Phase.FINAL:
+            _settle(parts, applied=False)
+    except BaseException:
+        # Once the optimizer has stepped, running the window again would apply it twice.
+        if accumulator.phase is Phase.FINAL and parts.optimizers.have_stepped():
+            _settle(parts, applied=True)
+        elif accumulator.phase is Phase.FINAL:
+            parts.state.count_samples(-accumulator.totals.samples)
+        raise
+    finally:
+        drop_window(parts)
     return result
 
 
-def clear_gradients(optimizer: Optimizer, parameters: list[Any]) -> None:
-    if getattr(type(optimizer), "zero_grad", None) is not Optimizer.zero_grad:
-        return optimizer.zero_grad()
-    for parameter in parameters:  # the same, without the profiler scope that costs more
-        parameter.grad = None
+def _is_time_to_update(trainer: Stages) -> bool:
+    parts = trainer._loop_parts
+    accumulator, step = parts.accumulator, parts.accumulator.step
+    if accumulator.phase in (Phase.FINAL, Phase.APPLIED):
+        return False
+    if step is None:
+        if not accumulator.window.steps and parts.optimizers.have_new_gradients():
+            raise TrainingError(
+                "There are gradients that self.backward(loss) did not make, outside step(). Call "
+                "that in place of loss.backward()."
+            )
+        return True
+    if "step" in parts.blueprint.overridden:
+        adopt_bare_gradients(trainer, step)
+    if not accumulator.closes_window and accumulator.phase is Phase.COLLECTING:
+        step.note_early_request()  # an override may call this for every micro-batch
+    return accumulator.closes_window
+
+
+def _close_window(trainer: Stages) -> None:
+    parts = trainer._loop_parts
+    accumulator, optimizers = parts.accumulator, parts.optimizers
+    took_part = accumulator.phase is Phase.COLLECTING
+    if took_part and optimizers.have_stepped():
+        _refuse_unless_harmless(parts)
+    if accumulator.step is not None:
+        accumulator.step.note_update()
+        parts.recorder.end_batch(accumulator.step.weight)
+    optimizers.start_counting_steps()
+    optimizers.drop_inactive_gradients()
+    if not took_part:
+        accumulator.open(optimizers.parameters, keep_passes=False)
+    may_skip = not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
+    totals = accumulator.close(may_skip, parts.ranks.size == 1 or _may_ask(trainer))
+    parts.state.count_samples(totals.samples)
+    if totals.steps and parts.ranks.size > 1 and _has_a_choice(trainer):
+        if not took_part:
+            _choose_optimizers(trainer)
+        _refuse_different_choices(parts)
+
+
+def _refuse_unless_harmless(parts: Parts) -> None:
+    """The step has called the optimizer itself."""
+    is_unclipped = parts.config.max_grad_norm is None
+    if parts.optimizers.have_new_gradients() or not (parts.accumulator.is_plain and is_unclipped):
+        raise TrainingError(
+            "step() called the optimizer's own step(), which leaves out accumulation, clipping "
+            "and the other processes, and the loop would apply the gradients again. Call "
+            "self.optimizer_step() in its place."
+        )
+
+
+def _refuse_different_choices(parts: Parts) -> None:
+    (choices,) = parts.ranks.tally("active_optimizers", checksum(sorted(parts.optimizers.active)))
+    if not choices.is_unanimous:
+        raise TrainingError(
+            "active_optimizers() gave different names on different processes. Let it depend on "
+            "self.global_step, or on a value that self.gather() has made the same for all."
+        )
+
+
+def _may_ask(trainer: Stages) -> bool:
+    """If no rank may, they need not meet again after this update."""
+    parts = trainer._loop_parts
+    return (
+        not _LOOP_STAGES.isdisjoint(parts.blueprint.overridden)
+        or not _AFTER_A_WINDOW.isdisjoint(trainer._callback_plan.events_in_use)
+        or parts.inbox.has_news()
+        or parts.saver.pending is not None
+    )
+
+
+def _finish_gradients(parts: Parts) -> bool:
+    """False if they have overflowed."""
+    optimizers = parts.optimizers
+    optimizers.report_parameters_left_out()
+    if parts.precision.scaler and not parts.precision.unscale(optimizers.active_parameters()):
+        return False
+    if (max_norm := parts.config.max_grad_norm) is not None:
+        parts.state.note_gradient_norm(optimizers.clip(max_norm))
+    return True
+
+
+def _outside_autocast(parts: Parts, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if parts.precision.dtype is None:
+        return call(*args, **kwargs)
+    # Its copies of the weights take memory that the optimizer needs, and are about to be stale.
+    torch.clear_autocast_cache()
+    try:
+        with parts.precision.autocast(enabled=False):
+            return call(*args, **kwargs)
+    finally:
+        torch.clear_autocast_cache()
+
+
+def update_skipped(trainer: Stages, result: Any) -> Any:
+    trainer._loop_parts.ranks.any("optimizer_step", True)
+    return result
+
+
+def update_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    parts = trainer._loop_parts
+    may_be_skipped = parts.ranks.size > 1 and parts.accumulator.totals.may_be_skipped
+    if may_be_skipped and parts.ranks.any("optimizer_step", False):
+        raise SkipBody
+    parts.optimizers.note_rates()
+    parts.model.weights.before_update()
+    result = body(trainer, *args, **kwargs)
+    _settle(parts, applied=True)
+    return result
+
+
+def _settle(parts: Parts, applied: bool) -> None:
+    """Every part moves past the window at once, so that a checkpoint is whole from here on."""
+    accumulator = parts.accumulator
+    totals, window = accumulator.totals, accumulator.window
+    accumulator.settle()
+    if totals.batches and parts.data.train is not None:
+        parts.data.train.commit(totals.batches)
+        parts.origin.note_progress()
+    if not totals.steps:
+        return
+    parts.state.count_window(applied)
+    parts.recorder.end_window(window.losses, window.weight)
+    parts.agenda.note_window(applied)
+    if applied:
+        parts.optimizers.note_update()
+        parts.console.advance()
+
+
+def current_update(parts: Parts) -> int:
+    accumulator, done = parts.accumulator, parts.state.global_step
+    if accumulator.step is not None:
+        return accumulator.step.update
+    return done + 1 if accumulator.phase is Phase.FINAL else done
+
+
+def drop_window(parts: Parts) -> None:
+    """Whatever is left of it, so that nothing leaks into the next."""
+    if parts.accumulator.phase is not Phase.APPLIED:
+        parts.recorder.discard_window()
+    parts.optimizers.clear_gradients()
+    parts.accumulator.reset()
+
+
+def recompute_gradients(trainer: Stages) -> Tensor:
+    parts = trainer._loop_parts
+    accumulator, optimizers = parts.accumulator, parts.optimizers
+    while True:
+        with (
+            accumulator.running_again() as passes,
+            parts.recorder.diverted_to(Scores()),
+            torch.enable_grad(),
+        ):
+            optimizers.clear_gradients()
+            torch.clear_autocast_cache()
+            for again in passes:
+                accumulator.begin_step_again(parts.state.global_step + 1)
+                again()
+            optimizers.drop_inactive_gradients()
+            weight = accumulator.close(may_skip=False, may_ask=False).weight
+            losses = accumulator.window.losses
+        # The update is under way and cannot be left out, so an overflow means a smaller scale.
+        if not parts.precision.scaler or parts.precision.unscale(optimizers.active_parameters()):
+            break
+    if parts.config.max_grad_norm is not None:
+        optimizers.clip(parts.config.max_grad_norm)
+    share = sum(float(loss) * (factor / weight) for loss, factor in losses)
+    (mean,) = parts.ranks.tally("recompute_gradients", share if parts.ranks.speaks_for_data else 0)
+    return torch.tensor(mean.sum, dtype=torch.float64, device="cpu")

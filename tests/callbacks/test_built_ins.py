@@ -60,6 +60,7 @@ def stopping(scores, *callbacks, **arguments):
         ([5, 4, 4, 3, 9, math.nan, 9, 9], {"patience": 2}, 6),
         ([5, 4.9, 4.8, 4.7, 1], {"patience": 2, "min_delta": 0.5}, 3),
         ([1, 2, 3, 2, 9], {"patience": 1, "metric": "f1", "greater_is_better": True}, 4),
+        ([1, 2, 3, 2, 9], {"patience": 1, "metric": "f1"}, 4),
     ],
 )
 def test_early_stopping(scores, arguments, last):
@@ -78,7 +79,7 @@ def test_patience_is_counted_across_a_resume_and_an_ended_run_stays_ended():
 
 def test_early_stopping_does_not_guess():
     with pytest.raises(ConfigError, match="greater_is_better"):
-        stopping([1], metric="f1").train()
+        stopping([1], metric="style").train()
     with pytest.raises(ConfigError, match="no eval_data"):
         linear([1], EarlyStopping()).train()
 
@@ -224,10 +225,9 @@ def test_bad_arguments(make, message):
         make()
 
 
-def test_built_in_callbacks_use_no_private_attribute_of_the_trainer():
-    files = [
-        *(ROOT / "callback_trainer/callbacks").glob("*.py"),
-        ROOT / "callback_trainer/integrations/trackers.py",
-    ]
-    assert len(files) > 8
-    assert [file.name for file in files if re.search(r"trainer\._", file.read_text())] == []
+@pytest.mark.parametrize("package", ["callbacks", "tasks", "integrations"])
+def test_no_private_attribute_of_the_trainer_is_used(package):
+    files = list((ROOT / "callback_trainer" / package).rglob("*.py"))
+    private = re.compile(r"trainer\._|\._loop_|\._callback_plan")
+    assert len(files) > 3
+    assert [file.name for file in files if private.search(file.read_text())] == []

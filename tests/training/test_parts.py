@@ -162,7 +162,6 @@ class Forgetful(Trainer):
         ({}, {"model": None}, "no model.*create_model"),
         ({}, {"model": nn.ReLU()}, "no parameter to train"),
         ({}, {"model": nn.LazyLinear(1)}, "one batch first"),
-        ({}, {"optimizer": torch.optim.LBFGS}, "closure. Override optimizer_step"),
         ({}, {"train_data": points().tensors}, r"20 rows each.*TensorDataset\(x, y\)"),
         ({}, {"train_data": None}, "no train_data"),
         ({}, {"train_data": []}, "train_data is empty"),

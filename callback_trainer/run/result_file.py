@@ -6,52 +6,65 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...checkpoint.errors import CheckpointError
-from ...checkpoint.folders import FOLDERS, own_manifest, saved_folders
-from ...config.run_files import HEARTBEAT_SECONDS, LOG, METRICS, RESULT, replace_text
-from ..capture import relative_to_run
-from ..state import TrainerState
+from ..checkpoint.errors import CheckpointError
+from ..checkpoint.folders import FOLDERS, own_manifest, saved_folders
+from ..config.run_files import HEARTBEAT_SECONDS, LOG, METRICS, RESULT, replace_text
+from .checkpoints import relative_to_run
+
+
+class Standing(NamedTuple):
+    """How far a run has come."""
+
+    global_step: int
+    epoch: int
+    metrics: dict[str, Any]
+    best_metric: float | None
+    best_checkpoint: Path | None
 
 
 class ResultFile:
-    def __init__(self, run: Path, state: TrainerState) -> None:
-        self._run, self._state = run, state
+    def __init__(self, run: Path, standing: Callable[[], Standing]) -> None:
+        self._run, self._standing = run, standing
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(
             target=self._beat, name="callback-trainer-heartbeat", daemon=True
         )
         self._described: dict[Path, dict[str, Any] | None] = {}
         self._fields: dict[str, Any] = {}
-        self.metrics: dict[str, Any] = {}
-        self.earlier: dict[str, Any] = {}
-        """As the last `train()` in this folder left it."""
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            self.earlier = dict(json.loads((run / RESULT).read_bytes()))
+        self._had_result = bool(self._read())
 
-    @property
+    def _read(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            return dict(json.loads((self._run / RESULT).read_bytes()))
+        return {}
+
     def redirected_checkpoint(self) -> Path | None:
-        latest = self.earlier.get("latest_checkpoint")
-        return self._run / latest["path"] if isinstance(latest, dict) and "path" in latest else None
+        """Where the last `train()` in this folder saved last, which a callback may have chosen."""
+        latest = self._read().get("latest_checkpoint")
+        path = latest.get("path") if isinstance(latest, dict) else None
+        return self._run / path if isinstance(path, str) else None
 
     def start(
         self, total_steps: int | None, metric_for_best: str | None, resumed: Path | None
     ) -> None:
-        for record in self._state.log_history:
-            self.metrics |= record
+        """Also when the run has gone back to an earlier checkpoint."""
+        self._described = {}
         self._fields = {
             "total_steps": total_steps,
             "metric_for_best": metric_for_best,
             "latest_checkpoint": resumed and self._describe(resumed),
             "latest_export": None,
-            "started": time.time(),
+            "started": self._fields.get("started", time.time()),
         }
         self._list_folders()
         self._fields["latest_export"] = next(reversed(self._fields["exports"]), None)
         self.update(status="running")
-        self._thread.start()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def note_saved(self, path: Path, kind: str) -> None:
         self._described.pop(path, None)
@@ -62,22 +75,17 @@ class ResultFile:
     def finish(self, status: str, error: dict[str, Any] | None = None) -> None:
         self._stop.set()
         # A run that never began leaves the record of the one before it alone.
-        if self._fields or not self.earlier:
+        if self._fields or not self._had_result:
             self.update(status=status, error=error)
         if self._thread.is_alive():
             self._thread.join()
 
     def update(self, **fields: Any) -> None:
-        state = self._state
         with self._lock:
             self._fields = self._fields | fields
-            best = state.best_checkpoint and self._describe(state.best_checkpoint)
-            result: dict[str, Any] = {
-                "status": None,
-                "global_step": state.global_step,
-                "epoch": state.epoch,
-            }
-            result |= {"error": None, "metrics": self.metrics, "best_metric": state.best_metric}
+            standing = self._standing()
+            best = standing.best_checkpoint and self._describe(standing.best_checkpoint)
+            result: dict[str, Any] = {"status": None, "error": None, **standing._asdict()}
             result |= {"best_checkpoint": best, **self._fields, "logs": [LOG, METRICS]}
             result |= {"host": socket.gethostname(), "pid": os.getpid(), "heartbeat": time.time()}
             # It only reports on the run, so failing to write it must not end the run.

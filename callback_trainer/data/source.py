@@ -5,24 +5,24 @@ from typing import Any, Final
 
 from torch.utils.data import DataLoader
 
-from ..config.schema import TrainerConfig
 from ..distributed.ranks import Ranks
 
 END: Final = object()
 
 
-class Feed(ABC):
-    """Hands this process its batches of one epoch. Batch `i` goes to rank `i % size`.
+class DataSource(ABC):
+    """Hands this process its batches of one epoch. Batch `i` goes to data rank `i % data_size`.
 
     The loader serves as a description: iterating it would draw from the global generator,
-    read ahead, and start over on resume.
+    read ahead, and start over on resume. The source's place moves only with `commit`, so
+    whatever was read after that is read again once the source has been closed.
     """
 
-    def __init__(self, loader: DataLoader[Any], split: str, config: TrainerConfig, ranks: Ranks):
-        self.loader, self.split, self.seed, self.ranks = loader, split, config.seed, ranks
+    def __init__(self, loader: DataLoader[Any], split: str, seed: int, ranks: Ranks) -> None:
+        self.loader, self.split, self.seed, self.ranks = loader, split, seed, ranks
         self.epoch = 0
         self.samples_done = 0
-        """Of this epoch, over all ranks, in windows that have closed."""
+        """The place: examples of this epoch, over all ranks, that have been committed."""
         self.batch_samples: int | None = None
         """How many examples went into the latest batch, if that is known."""
         self.known_empty = False
@@ -42,17 +42,21 @@ class Feed(ABC):
 
     @abstractmethod
     def commit(self, batches: int) -> None:
-        """A window has closed, in which all ranks together took this many batches."""
+        """All ranks together are done with this many more batches."""
 
     @abstractmethod
     def at_end(self, look_ahead: bool) -> bool:
         """Whether no rank has a batch left. Some data can only tell by looking ahead."""
 
+    @abstractmethod
+    def rewind(self) -> None:
+        """Leave this epoch, so that `open` starts one from its beginning."""
+
     def end_epoch(self) -> None:
         self.rewind()
 
-    def rewind(self) -> None:
-        self.samples_done = 0
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
 
     @abstractmethod
     def close(self) -> None:
@@ -63,3 +67,8 @@ class Feed(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def _whole_rounds(self, batches: int) -> int:
+        """With `drop_last`, batches that only some ranks would get are dropped too."""
+        drops = self.loader.drop_last or getattr(self.loader.batch_sampler, "drop_last", False)
+        return batches - batches % self.ranks.data_size if drops else batches

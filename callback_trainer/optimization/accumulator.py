@@ -1,0 +1,288 @@
+"""An accumulation window: the micro-batches of one update, and the arithmetic that joins them.
+
+Each loss is scaled by its batch's weight over a reference, which keeps fp16 in range. When the
+window closes its total weight is known, and one multiplication turns the sum into the mean.
+"""
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..checkpoint.tree import is_sharded
+from ..distributed.ranks import Ranks, checksum
+from ..distributed.replicated import scale_gradients
+from ..distributed.strategy import Strategy
+from ..errors import TrainingError
+from .gradients import has_gradients
+from .micro_batch import MicroBatch
+from .precision import Precision
+
+_BARE_BACKWARD = (
+    "Gradients were made without self.backward(loss), which scales them for accumulation, fp16 "
+    "and FSDP. Call that in place of loss.backward(), and torch.autograd.grad() for gradients "
+    "that are not meant for the update."
+)
+_SECOND_UPDATE = (
+    "backward() was called after optimizer_step() in one step, which asks for two updates. That "
+    "needs one process and no accumulation. Call optimizer_step() once, after the last backward(); "
+    "to train two networks in turns, give a dict of optimizers and define active_optimizers()."
+)
+
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    COLLECTING = enum.auto()
+    FINAL = enum.auto()
+    """The gradients are the window's mean, and wait for the optimizer."""
+    APPLIED = enum.auto()
+
+
+@dataclass(slots=True)
+class Window:
+    """What this rank has put into a window."""
+
+    steps: int = 0
+    samples: int = 0
+    weight: float = 0.0
+    reference: float = 0.0
+    losses: list[tuple[Tensor | float, float]] = field(default_factory=list)
+    passes: list[Callable[[], Any]] | None = None
+    """For each micro-batch, a function that runs it again; `None` if they are not kept."""
+
+
+class Totals(NamedTuple):
+    """What all ranks together put into a window."""
+
+    batches: int  # taken from the data
+    steps: int
+    samples: int
+    weight: float
+    may_be_skipped: bool
+    may_ask: bool  # some rank has a request for the loop, or code yet to run that could make one
+
+
+class Accumulator:
+    def __init__(self, size: int, strategy: Strategy, precision: Precision, ranks: Ranks) -> None:
+        self.size, self._strategy, self._precision, self._ranks = size, strategy, precision, ranks
+        self.is_plain = size == 1 and ranks.size == 1 and precision.scaler is None
+        """Losses are not scaled and gradients not shared, as in a plain loop."""
+        self.phase = Phase.IDLE
+        self.window = Window()
+        self.step: MicroBatch | None = None
+        """The micro-batch whose `step` is under way."""
+        self.batches = 0
+        """Taken from the data since the last window that was settled."""
+        self.totals = Totals(0, 0, 0, 0.0, False, False)
+        """Of the window that closed last."""
+        self._parameters: Callable[[], list[nn.Parameter]] = list
+        self._loose: MicroBatch | None = None
+        self._factor: float | None = None  # of the backward pass that is under way
+        self._scaling_hook: Any = None
+        self._watchers: list[Any] = []
+
+    @property
+    def is_between_windows(self) -> bool:
+        return self.phase in (Phase.IDLE, Phase.APPLIED) and not self.batches
+
+    @property
+    def closes_window(self) -> bool:
+        step = self.step
+        return step is not None and step.closes and not step.is_in_part
+
+    def note_batch(self) -> None:
+        self.batches += 1
+
+    def open(self, parameters: Callable[[], list[nn.Parameter]], keep_passes: bool) -> None:
+        self.phase, self._parameters = Phase.COLLECTING, parameters
+        self.window = Window(passes=[] if keep_passes else None)
+        if self.size > 1 or self._precision.scaler:
+            self._watch_for_bare_backward()
+
+    def _watch_for_bare_backward(self) -> None:
+        self._watchers = [
+            parameter.register_post_accumulate_grad_hook(self._refuse_outside_backward)
+            for parameter in self._parameters()
+            if parameter.requires_grad and not is_sharded(parameter)
+        ]
+
+    def _refuse_outside_backward(self, parameter: Tensor) -> None:
+        if self._factor is None:
+            raise TrainingError(_BARE_BACKWARD)
+
+    # Micro-batches
+
+    def begin_step(self, samples: int, is_last: bool, update: int) -> MicroBatch:
+        window = self.window
+        window.steps += 1
+        window.samples += samples
+        self.step = MicroBatch(update, closes=window.steps >= self.size or is_last)
+        return self.step
+
+    def begin_step_again(self, update: int) -> None:
+        self.window.steps += 1
+        self.step = MicroBatch(update, closes=False)
+
+    def end_step(self) -> None:
+        self.step = None
+
+    def keep_pass(self, again: Callable[[], Any]) -> None:
+        if self.window.passes is not None:
+            self.window.passes.append(again)
+
+    def continue_step(self, update: int) -> None:
+        """The step has made its update and makes more gradients, which get an update too."""
+        assert self.step is not None
+        if self.size > 1 or self._ranks.size > 1:
+            raise TrainingError(_SECOND_UPDATE)
+        self.window.steps, self.window.passes = 1, None
+        self.step.begin_another_update(update)
+
+    def micro_batch_outside_step(self, batch: object, samples: int) -> MicroBatch:
+        """For `backward` by hand. Calls belong together while the batch in hand is the same."""
+        if batch is None or self._loose is None or self._loose.batch is not batch:
+            self.window.steps += 1
+            self.window.samples += samples
+            self.window.passes = None
+            self._loose = MicroBatch(update=0, closes=False)
+            self._loose.weigh(batch, samples or 1.0)
+        return self._loose
+
+    # Backward passes
+
+    def add(self, step: MicroBatch, loss: Tensor, value: Tensor | float) -> Tensor | None:
+        """Count a loss. Returns it ready for `scaled`, or `None` if it is to add nothing."""
+        weight, window = step.current_weight(), self.window
+        zero = self._strategy.join_backward(weight)
+        if not weight:
+            return None  # the loss may be NaN, and zero times NaN is NaN
+        if step.has_asked_for_update:
+            raise TrainingError(_SECOND_UPDATE)
+        if window.steps > 1 and window.weight and not has_gradients(self._parameters()):
+            raise TrainingError(
+                "The gradients of earlier micro-batches were cleared before their update. Remove "
+                "the call of zero_grad(): the trainer clears them after each update."
+            )
+        self.make_room(weight)
+        window.weight += step.count()
+        window.losses.append((value, weight))
+        self._factor = weight / window.reference
+        return loss if zero is None else loss + zero
+
+    def allow_unscaled_backward(self) -> None:
+        """For an `optimizer_step` that makes gradients of its own."""
+        if self.phase is Phase.APPLIED:
+            raise TrainingError(
+                "backward() was called after the update, so its gradients would be lost. Call it "
+                "in step(), or add the term in post-loss."
+            )
+        if not self.is_plain:
+            raise TrainingError(
+                "backward() in optimizer_step would leave out accumulation, fp16's scale and the "
+                "other processes. Call self.recompute_gradients() there."
+            )
+        self._factor = 1.0
+
+    def adopt_bare_backward(self, step: MicroBatch) -> None:
+        """There are gradients, and `backward` was not called. Are they right as they are?"""
+        if self.size > 1 or self._precision.scaler or any(map(is_sharded, self._parameters())):
+            raise TrainingError(_BARE_BACKWARD)
+        self.make_room(step.current_weight())
+        self.window.weight += step.count()
+        step.note_bare_backward()
+
+    def add_bare_loss(self, value: Tensor | float) -> None:
+        self.window.losses.append((value, self.window.weight))
+
+    def make_room(self, weight: float) -> None:
+        """Keep weight over reference at most 1, even if the window began with a light batch."""
+        window = self.window
+        if weight > window.reference:
+            if window.reference:
+                scale_gradients(self._parameters(), window.reference / (weight * self.size))
+            window.reference = weight * self.size
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        if self._scaling_hook is not None:
+            self._scaling_hook.remove()
+        return self._scale(loss)
+
+    def scale_when_differentiated(self, loss: Tensor) -> None:
+        """For an override of `backward` that does not call the base method, and so `scaled`."""
+        self._scaling_hook = loss.register_hook(self._scale)
+
+    def _scale(self, loss: Tensor) -> Tensor:
+        if self._factor is None:
+            raise TrainingError("Call self.backward(loss), which scales it, in place of super()'s.")
+        loss = loss if self._factor == 1 else loss * self._factor
+        return self._precision.scaler.scale(loss) if self._precision.scaler else loss
+
+    def end_backward(self) -> None:
+        if self._scaling_hook is not None:
+            self._scaling_hook.remove()
+        self._factor = self._scaling_hook = None
+
+    def spoil(self) -> None:
+        """A backward pass has failed half way, so the gradients so far cannot be trusted."""
+        if self.phase is not Phase.COLLECTING:
+            return
+        for parameter in self._parameters():
+            parameter.grad = None
+        self.window.weight, self.window.losses = 0.0, []
+        if self.step is not None:
+            self.step.begin_another_count()
+
+    # The end of a window
+
+    def close(self, may_skip: bool, may_ask: bool) -> Totals:
+        """Agree on the window's totals, and make the gradients its weighted mean."""
+        self._stop_watching()
+        window, parameters, same_layout = self.window, self._parameters(), True
+        totals = Totals(
+            self.batches, window.steps, window.samples, window.weight, may_skip, may_ask
+        )
+        if self._ranks.size > 1:
+            layout = checksum(self._strategy.gradient_layout(parameters))
+            *tallies, layouts = self._ranks.tally("the end of a window", *totals, layout)
+            batches, steps, samples, weight, skip, ask = (tally.sum for tally in tallies)
+            totals = Totals(int(batches), int(steps), int(samples), weight, bool(skip), bool(ask))
+            same_layout = layouts.is_unanimous
+        if totals.weight:
+            self._strategy.combine(parameters, window.reference / totals.weight, same_layout)
+        self.phase, self.totals = Phase.FINAL, totals
+        return totals
+
+    def settle(self) -> None:
+        """The window's update has been applied or left out, so its batches are done with."""
+        self.phase, self.batches = Phase.APPLIED, 0
+
+    def reset(self) -> None:
+        self._stop_watching()
+        self.phase, self.window, self._loose = Phase.IDLE, Window(), None
+
+    def forget_batches(self) -> None:
+        """The data will give again what was taken from it."""
+        self.batches = 0
+
+    def _stop_watching(self) -> None:
+        while self._watchers:
+            self._watchers.pop().remove()
+
+    @contextlib.contextmanager
+    def running_again(self) -> Iterator[list[Callable[[], Any]]]:
+        """Inside the block, a window of its own collects the passes that are given."""
+        window, step, totals = self.window, self.step, self.totals
+        if self.phase is not Phase.FINAL or (window.steps and window.passes is None):
+            raise TrainingError(
+                "recompute_gradients() runs the batches of step() again, so call it in "
+                "optimizer_step(), and let step() make one update."
+            )
+        self.open(self._parameters, keep_passes=False)
+        try:
+            yield window.passes or []
+        finally:
+            self._stop_watching()
+            self.phase, self.window, self.step, self.totals = Phase.FINAL, window, step, totals

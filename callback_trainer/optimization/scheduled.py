@@ -1,0 +1,261 @@
+"""One optimizer with its scheduler. Its state is kept by parameter name, and new settings win."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..checkpoint.errors import CheckpointError
+from .gradients import align_for_fused_kernels
+from .schedules import Schedule, follows_metric
+
+Report = Callable[[str, str], None]
+Named = Mapping[str, nn.Parameter]
+_KERNELS = ("fused", "foreach", "capturable")
+_OF_THIS_PROCESS = ("params", "param_names", *_KERNELS)
+
+
+class StepCount:
+    """A hook that counts optimizers' steps, whoever asked for them."""
+
+    count = 0
+
+    def __call__(self, *_: Any) -> None:
+        self.count += 1
+
+
+class ScheduledOptimizer:
+    def __init__(self, optimizer: Optimizer, steps: StepCount, report: Report) -> None:
+        self.scheduler: Any = None
+        self.rate: float | Tensor | None = None
+        """The learning rate that its latest update used."""
+        self._steps, self._report = steps, report
+        self._updates = 0
+        self._was_replaced = False
+        self._groups_before_epoch: int | None = None
+        self._adopt(optimizer)
+        self.note_as_built()
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        with contextlib.suppress(AttributeError):  # a wrapper that is no real Optimizer
+            optimizer.register_step_post_hook(self._steps)
+
+    def note_as_built(self) -> None:
+        """These settings are this process's own, and win over those of a checkpoint."""
+        self._built_with = _hyperparameters(self.optimizer)
+        self._scheduler_built_with = _settings_of(self.scheduler)
+
+    def replace(self, optimizer: Optimizer) -> None:
+        if isinstance(self.scheduler, Schedule):
+            self.scheduler.move_to(optimizer)
+        self._adopt(optimizer)
+        if self._updates:
+            self._was_replaced = True
+        else:
+            self.note_as_built()
+
+    def set_scheduler(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        if not self._updates:
+            self.note_as_built()
+
+    def note_start_of_epoch(self) -> None:
+        self._groups_before_epoch = len(self.optimizer.param_groups)
+
+    def remove_groups_of_epoch(self) -> None:
+        if self._groups_before_epoch is not None:
+            del self.optimizer.param_groups[self._groups_before_epoch :]
+
+    def note_rate(self) -> None:
+        rate = self.optimizer.param_groups[0].get("lr", 0.0)
+        self.rate = rate.clone() if isinstance(rate, Tensor) else rate
+
+    def note_update(self) -> None:
+        self._updates += 1
+
+    def step(self, closure: Callable[[], Tensor]) -> None:
+        align_for_fused_kernels(self.optimizer)
+        if self.needs_closure:
+            self.optimizer.step(closure)  # type: ignore[arg-type]
+        else:
+            self.optimizer.step()
+
+    def advance_schedule(self) -> None:
+        if self.scheduler is not None and not follows_metric(self.scheduler):
+            self.scheduler.step()
+
+    def ends_at(self, step: int) -> bool:
+        """Whether a scheduler of the user's was evidently made for a run of that length."""
+        settings = self._scheduler_built_with
+        lengths = [settings.get(key) for key in ("T_max", "total_steps", "total_iters")]
+        return step in lengths
+
+    def state_dict(self, parameters: Named) -> dict[str, Any]:
+        state, names = dict(self.optimizer.state_dict()), self._names(parameters)
+        groups = state.pop("param_groups")
+        name_of = {
+            index: name
+            for group, group_names in zip(groups, names, strict=True)
+            for index, name in zip(group["params"], group_names, strict=True)
+        }
+        scheduler, has_state = self.scheduler, hasattr(self.scheduler, "state_dict")
+        return {
+            "class": type(self.optimizer).__name__,
+            "names": names,
+            "state": {name_of[index]: value for index, value in state.pop("state").items()},
+            "groups": [{k: v for k, v in g.items() if k not in _OF_THIS_PROCESS} for g in groups],
+            "other": state,
+            "updates": self._updates,
+            "rate": None if self.rate is None else float(self.rate),
+            "groups_before_epoch": self._groups_before_epoch,
+            "replaced": self._was_replaced,
+            "kernels": {key: groups[0][key] for key in _KERNELS if groups[0].get(key)},
+            "built_with": self._built_with,
+            "scheduler_class": type(scheduler).__name__,
+            "scheduler": copy.deepcopy(scheduler.state_dict()) if has_state else None,
+            "scheduler_built_with": self._scheduler_built_with,
+        }
+
+    def _names(self, parameters: Named) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        return [[names[id(p)] for p in group["params"]] for group in self.optimizer.param_groups]
+
+    def check_fits(self, state: Mapping[str, Any], parameters: Named) -> None:
+        """Groups that were added during training may be on one side only."""
+        if state["replaced"] or self._was_replaced:
+            self._class_named(state["class"])
+            return
+        saved, ours = state["names"], self._names(parameters)
+        taken = {name for group in ours for name in group}
+        added = {name for group in saved[len(ours) :] for name in group}
+        has_too_many = len(self._built_with) > len(saved)
+        if len(ours) < len(state["built_with"]) or has_too_many or added & taken:
+            raise CheckpointError(
+                f"The saved optimizer has {len(saved)} parameter groups, and this one has "
+                f"{len(ours)}. Build it with the same groups; they may start out frozen."
+            )
+
+    def _class_named(self, name: str) -> Any:
+        present = type(self.optimizer)
+        if present.__name__ != name and not hasattr(torch.optim, name):
+            raise CheckpointError(
+                f"The run's optimizer was replaced, and a {name} cannot be built again here. Give "
+                "the trainer both as a dict, and choose between them in active_optimizers()."
+            )
+        return present if present.__name__ == name else getattr(torch.optim, name)
+
+    def load_state_dict(self, state: Mapping[str, Any], parameters: Named) -> None:
+        if state["replaced"] or self._was_replaced:
+            self._rebuild(state, parameters)
+        self._match_groups(state["names"], parameters)
+        self._updates, self.rate = state["updates"], state["rate"]
+        self._groups_before_epoch = state["groups_before_epoch"]
+        self._load_optimizer(state, parameters)
+        if change := self._change_of_scheduler(state):
+            self._apply_changes(state["built_with"])
+            self._report(f"The scheduler {change}; it goes on from this step.", "WARNING")
+            self._start_new_schedule()
+            return
+        if state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        self._apply_changes(state["built_with"])
+
+    def _rebuild(self, state: Mapping[str, Any], parameters: Named) -> None:
+        """The optimizer that was in use then, which a callback had put in place or has since."""
+        self._was_replaced = state["replaced"]
+        found = type(self.optimizer).__name__, self._names(parameters)
+        if found != (state["class"], state["names"]):
+            groups = [{"params": [parameters[name] for name in names]} for names in state["names"]]
+            self._adopt(self._class_named(state["class"])(groups, **state["kernels"]))
+            if hasattr(self.scheduler, "optimizer"):
+                self.scheduler.optimizer = self.optimizer
+
+    def _match_groups(self, saved: list[list[str]], parameters: Named) -> None:
+        groups = self.optimizer.param_groups
+        del groups[len(saved) :]
+        for names in saved[len(groups) :]:
+            keeps_names = "param_names" in groups[0]
+            added = [(n, parameters[n]) if keeps_names else parameters[n] for n in names]
+            self.optimizer.add_param_group({"params": added})
+
+    def _load_optimizer(self, saved: Mapping[str, Any], parameters: Named) -> None:
+        optimizer = self.optimizer
+        if saved["class"] != type(optimizer).__name__:
+            self._report(f"The optimizer was {saved['class']}; its state starts afresh.", "WARNING")
+            for group, theirs in zip(optimizer.param_groups, saved["groups"], strict=True):
+                group["lr"] = theirs["lr"]
+            return
+        # Not from state_dict(), which fails on the state of a group that has just been removed.
+        groups, count = [], 0
+        for ours, theirs in zip(optimizer.param_groups, saved["groups"], strict=True):
+            indices = list(range(count, count + len(ours["params"])))
+            groups.append(ours | theirs | {"params": indices})
+            count += len(indices)
+        names = [name for group in self._names(parameters) for name in group]
+        state = {i: saved["state"][name] for i, name in enumerate(names) if name in saved["state"]}
+        optimizer.load_state_dict({"state": state, "param_groups": groups, **saved["other"]})
+
+    def _change_of_scheduler(self, state: Mapping[str, Any]) -> str | None:
+        if state["scheduler_class"] != type(self.scheduler).__name__:
+            return "is of another class"
+        for key, before in state["scheduler_built_with"].items():
+            if (now := self._scheduler_built_with.get(key, before)) != before:
+                return f"has another {key} ({before} -> {now})"
+        return None
+
+    def _apply_changes(self, before: list[dict[str, Any]]) -> None:
+        """A hyperparameter that differs from the saved run's start replaces the restored one."""
+        schedulers = [self.scheduler, *getattr(self.scheduler, "_schedulers", ())]
+        changes = zip(self.optimizer.param_groups, before, self._built_with, strict=False)
+        for index, (group, old, new) in enumerate(changes):
+            group.update({k: v for k, v in new.items() if k != "lr" and old.get(k) != v})
+            if old["lr"] != new["lr"]:
+                self._report(
+                    f"The base learning rate changed: {old['lr']:g} -> {new['lr']:g}", "INFO"
+                )
+                group["lr"] = new["lr"] * (group["lr"] / old["lr"] if old["lr"] else 1)
+                if "initial_lr" in group:
+                    group["initial_lr"] = new["lr"]
+                for scheduler in (s for s in schedulers if hasattr(s, "base_lrs")):
+                    scheduler.base_lrs[index] = new["lr"]
+
+    def _start_new_schedule(self) -> None:
+        for group, built in zip(self.optimizer.param_groups, self._built_with, strict=False):
+            group["lr"] = built["lr"]
+        vars(self.optimizer)["_opt_called"] = True  # or torch warns of a step out of order
+        for _ in range(self._updates - max(0, getattr(self.scheduler, "last_epoch", 0))):
+            self.advance_schedule()
+
+
+def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
+    def of_group(group: dict[str, Any]) -> dict[str, Any]:
+        plain = (bool, int, float, str, tuple)
+        kept = {
+            k: v for k, v in group.items() if isinstance(v, plain) and k not in _OF_THIS_PROCESS
+        }
+        kept.pop("initial_lr", None)
+        return kept | {"lr": float(group.get("initial_lr", group.get("lr")) or 0)}
+
+    return [of_group(group) for group in optimizer.param_groups]
+
+
+def _settings_of(scheduler: Any) -> dict[str, Any]:
+    """What a scheduler was built with, which its `load_state_dict` would overwrite."""
+    if isinstance(scheduler, Schedule) or follows_metric(scheduler):
+        return {}
+    settings = {
+        key: value
+        for key, value in getattr(scheduler, "__dict__", {}).items()
+        if type(value) in (int, float) and not key.startswith("_") and key != "last_epoch"
+    }
+    for index, inner in enumerate(getattr(scheduler, "_schedulers", ())):
+        settings |= {f"{key} in part {index + 1}": v for key, v in _settings_of(inner).items()}
+    return settings

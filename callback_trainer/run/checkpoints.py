@@ -1,0 +1,102 @@
+"""A run's checkpoints: which of them to go on from, and which are in the way."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.errors import CheckpointError, DamagedCheckpoint
+from ..checkpoint.folders import looks_saved, own_manifest, saved_folders, set_aside, tidy
+from ..checkpoint.manifest import Manifest, verify
+from ..checkpoint.store import SHARED, holds_nan
+
+Warn = Callable[[str], None]
+
+
+def relative_to_run(path: Path, run: Path) -> str:
+    path = path.absolute()
+    return path.relative_to(run).as_posix() if path.is_relative_to(run) else str(path)
+
+
+def resumable_folders(run: Path, redirected: Path | None = None) -> list[tuple[int, Path]]:
+    """Checkpoints and snapshots with their steps, newest first."""
+    found = [*saved_folders(run, "snapshot"), *saved_folders(run, "checkpoint")]
+    if redirected and redirected.is_dir() and (manifest := own_manifest(redirected)):
+        found.insert(0, (manifest.step, redirected))
+    ours = [(step, path) for step, path in dict.fromkeys(found) if looks_saved(path)]
+    return sorted(ours, key=lambda item: item[0])[::-1]
+
+
+def candidates_for(run: Path, resume: Any, redirected: Path | None) -> list[Path]:
+    """The run's own checkpoints that `resume` allows, newest first. Refuses to overwrite a run."""
+    existing = resumable_folders(run, redirected)
+    if resume == "auto":
+        return [path for _, path in existing]
+    if resume is not False:
+        name = relative_to_run(Path(resume), run)
+        if descendants := [path for _, path in existing if _started_from(path) == name]:
+            return descendants
+        if Path(resume).resolve().is_relative_to(run.resolve()):
+            return []
+    if existing:
+        raise CheckpointError(
+            f"{run} already holds checkpoints, the newest at step {existing[0][0]}. To go on with "
+            "them set resume to auto; to start another run, choose another output_dir."
+        )
+    return []
+
+
+def _started_from(checkpoint: Path) -> Any:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads((checkpoint / SHARED).read_bytes())["started_from"]
+
+
+def choose_checkpoint(run: Path, resume: Any, redirected: Path | None, warn: Warn) -> Path | None:
+    """The verified checkpoint that `resume` asks for, or `None` to start afresh."""
+    tidy(run)
+    if candidates := candidates_for(run, resume, redirected):
+        return _newest_usable(run, candidates, warn)
+    if not isinstance(resume, Path):
+        return None
+    verify_checkpoint(resume.absolute())
+    return resume.absolute()
+
+
+def _newest_usable(run: Path, candidates: list[Path], warn: Warn) -> Path:
+    damage, not_finite = [], []
+    for path in candidates:
+        name = f"{path.parent.name}/{path.name}"
+        try:
+            finite = verify_checkpoint(path).finite
+        except DamagedCheckpoint as error:
+            damage.append(str(error))
+            warn(f"Cannot resume from {name}: {error}")
+            continue
+        if finite or (finite is None and not holds_nan(path)):
+            return path
+        not_finite.append(path)
+        warn(f"{name} holds values that are not finite, so an earlier state is preferred.")
+    if not_finite:
+        return not_finite[0]
+    raise CheckpointError(
+        f"No checkpoint in {run} can be used: {' '.join(damage)} Restore one from a copy, or "
+        "start again in another output_dir."
+    )
+
+
+def verify_checkpoint(path: Path) -> Manifest:
+    manifest = verify(path)
+    if manifest.kind == "export":
+        raise CheckpointError(
+            f"{path} is an export, which holds weights alone. Name a checkpoint, or pass this to "
+            "load_weights()."
+        )
+    return manifest
+
+
+def set_aside_later_saves(run: Path, step: int, warn: Warn) -> None:
+    """They are damaged or belong to a history that has been left, and would pass for newest."""
+    for later_step, path in resumable_folders(run):
+        if later_step > step:
+            warn(f"{path} is later than this run's step {step}, and is now {set_aside(run, path)}.")

@@ -1,0 +1,121 @@
+"""A run folder while one `train()` has it: the lock, train.log, the result, and failures."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.folders import saved_folders
+from ..config.errors import ConfigError
+from ..config.run_files import LOG
+from ..distributed.ranks import OutOfStep, Ranks
+from .checkpoints import Warn, candidates_for, choose_checkpoint
+from .console import Console
+from .failures import Failure, FailureRelay, describe
+from .lock import locked
+from .result_file import ResultFile, Standing
+
+_LOOK_SECONDS = 0.25
+
+
+class RunFolder:
+    def __init__(
+        self, path: Path, ranks: Ranks, console: Console, standing: Callable[[], Standing]
+    ) -> None:
+        self._path, self._ranks, self._console = path, ranks, console
+        self._result = ResultFile(path, standing) if ranks.is_main else None
+        self._relay, self._watching = FailureRelay(path), contextlib.ExitStack()
+        self._next_look = 0.0
+
+    @contextlib.contextmanager
+    def taken(self, resume: Any) -> Iterator[None]:
+        """`resume` is `None` for a trainer that goes on from memory."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._forget_result)
+
+            def take() -> None:
+                cleanup.enter_context(locked(self._path))
+                self._relay.clear()
+                if resume is not None:
+                    candidates_for(self._path, resume, self._redirected())
+
+            self._ranks.on_main("the lock", take)
+            if self._ranks.any("the run folder", not self._path.is_dir()):
+                raise ConfigError(
+                    f"Not every process sees {self._path}. Put it on a shared file system."
+                )
+            cleanup.enter_context(self._console.logging_to(self._path / LOG))
+            cleanup.enter_context(self._watching)
+            if self._ranks.size > 1:
+                self._watching.enter_context(self._relay.watched(self._write_failure))
+            yield
+
+    def _forget_result(self) -> None:
+        self._result = None  # it refers back to whoever made this object
+
+    def _redirected(self) -> Path | None:
+        return self._result.redirected_checkpoint() if self._result else None
+
+    def choose_checkpoint(self, resume: Any, warn: Warn) -> Path | None:
+        return self._ranks.on_main(
+            "resume", lambda: choose_checkpoint(self._path, resume, self._redirected(), warn)
+        )
+
+    def has_export(self) -> bool:
+        return self._ranks.on_main("exports", lambda: bool(saved_folders(self._path, "export")))
+
+    # train_result.json, which the main process writes
+
+    def start_result(
+        self, total_steps: int | None, metric: str | None, source: Path | None
+    ) -> None:
+        if self._result is not None:
+            self._result.start(total_steps, metric, source)
+
+    def update_result(self) -> None:
+        if self._result is not None:
+            self._result.update()
+
+    def note_saved(self, path: Path, kind: str) -> None:
+        if self._result is not None:
+            self._result.note_saved(path, kind)
+
+    def finish_result(self, status: str) -> None:
+        if self._result is not None:
+            self._result.finish(status)
+
+    # Failures
+
+    def peer_has_failed(self) -> bool:
+        if self._ranks.size == 1 or time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        return self._relay.first() is not None
+
+    def agree_to_save(self, error: BaseException, can_save: bool) -> bool:
+        """Whether every rank can save. The first to fail fetches the others from where they are."""
+        if self._ranks.size == 1:
+            return can_save
+        self._first_failure(error)
+        try:
+            some_cannot = self._ranks.any("a failure", not can_save)
+        except OutOfStep:  # which the others have had too, and so they come
+            some_cannot = self._ranks.any("a failure", not can_save)
+        self._watching.close()  # nobody is stuck, and the save may take longer than its patience
+        return not some_cannot
+
+    def _first_failure(self, error: BaseException) -> Failure:
+        own = describe(error, self._ranks.rank)
+        return (self._relay.first(own) if self._ranks.size > 1 else None) or own
+
+    def record_failure(self, error: BaseException) -> Failure | None:
+        """Returns the job's first failure, if that is another than this one."""
+        first = self._first_failure(error)
+        self._write_failure(first)
+        return first if first["message"] != str(error) else None
+
+    def _write_failure(self, failure: Failure) -> None:
+        if self._result is not None:
+            self._console.write(f"Rank {failure['rank']} failed:\n{failure['traceback']}", "ERROR")
+            self._result.finish("failed", failure)

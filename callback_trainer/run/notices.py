@@ -1,0 +1,21 @@
+"""Lines that a part has for the user, from the main process."""
+
+from .console import Console
+
+
+class Notices:
+    def __init__(self, console: Console, is_main: bool) -> None:
+        self._console, self._is_main = console, is_main
+        self._given: set[str] = set()
+
+    def say(self, message: str, level: str = "INFO") -> None:
+        if self._is_main:
+            self._console.say(message, level)
+
+    def warn(self, message: str) -> None:
+        self.say(message, "WARNING")
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            self.warn(message)

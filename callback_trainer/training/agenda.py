@@ -1,0 +1,187 @@
+"""What is due between updates: counters and requests go in, and actions come out in order."""
+
+import contextlib
+import enum
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..config.choices import setting
+from ..config.schema import TrainerConfig
+from .state import TrainerState
+
+INTERVALS = {
+    "log": "log_every",
+    "evaluate": "eval_every",
+    "export": "export_every",
+    "save": "save_every",
+    "snapshot": "snapshot_every",
+}
+"""The actions, in the order in which they are served, with their keys in the config."""
+SAVES = frozenset({"save", "snapshot"})
+ENDINGS = frozenset({"stop", "pause"})
+
+
+class Epoch(enum.Enum):
+    NOT_BEGUN = "not begun"
+    OPEN = "open"
+    OVER = "over"
+    """Its last update is made. Saves wait for post-epoch, so that they hold what that changes."""
+    COUNTED = "counted"
+    """post-epoch fires, and the saves follow."""
+
+
+class Agenda:
+    """It is the same on every rank, since it hears only of what all of them have agreed on."""
+
+    def __init__(self, config: TrainerConfig, state: TrainerState) -> None:
+        self._config, self._state, self.can_evaluate = config, state, False
+        self.is_running = False
+        self.epoch = Epoch.NOT_BEGUN
+        self.serving: str | None = None
+        self.has_trained = False
+        """A window has closed for which the end of the run has not been served."""
+        self._wanted: set[str] = set()
+        self._done: set[str] = set()  # since the latest update
+
+    def configure(self, config: TrainerConfig, can_evaluate: bool) -> None:
+        self._config, self.can_evaluate = config, can_evaluate
+
+    # What happened
+
+    def begin_run(self) -> None:
+        self.is_running = True
+
+    def end_run(self) -> None:
+        """What is unserved, after an error or a signal, stays for the next run."""
+        self.is_running = False
+        self._wanted.discard("pause")
+
+    def forget_served_run(self) -> None:
+        self.has_trained, self._wanted, self._done = False, set(), set()
+
+    def begin_epoch(self) -> None:
+        if self.epoch is not Epoch.OVER:
+            self.epoch = Epoch.OPEN
+
+    def note_window(self, updated: bool) -> None:
+        if not self.is_running or self.epoch is Epoch.NOT_BEGUN:
+            return
+        self.has_trained = True
+        if updated:
+            self._done.clear()
+            self._wanted.update(self.due_by_count())
+
+    def note_end_of_data(self) -> None:
+        self.epoch, self.has_trained = Epoch.OVER, True
+        self._wanted.discard("end_epoch")
+
+    def note_epoch_counted(self) -> None:
+        self.epoch = Epoch.COUNTED
+
+    def request(self, requests: Iterable[str]) -> None:
+        self._wanted.update(requests)
+
+    def request_again(self, action: str) -> None:
+        self._wanted.add(action)
+        self._done.discard(action)
+
+    def note_checkpoint(self) -> None:
+        if self.serving == "save":
+            self._done.add("snapshot")
+
+    @contextlib.contextmanager
+    def while_serving(self, action: str | None) -> Iterator[None]:
+        """The action counts as done unless the block raises, or loads a checkpoint."""
+        before, done, self.serving = self.serving, self._done, action
+        try:
+            yield
+            done.add(action or "")
+        finally:
+            self.serving = before if done is self._done else None
+
+    def note_all_served(self) -> None:
+        if self.epoch is not Epoch.OVER:
+            self._wanted.difference_update(INTERVALS)
+        if self.epoch is Epoch.COUNTED:
+            self.epoch = Epoch.NOT_BEGUN
+            self._wanted.discard("end_epoch")
+
+    # What follows from it
+
+    def wants(self, request: str) -> bool:
+        return request in self._wanted
+
+    def is_eventful(self) -> bool:
+        return bool(self._wanted) or self.limit_reached()
+
+    def limit_reached(self, epochs_ending: int = 0) -> bool:
+        steps, epochs = self._config.max_steps, self._config.epoch_limit
+        return (steps is not None and self._state.global_step >= steps) or (
+            epochs is not None and self._state.epoch + epochs_ending >= epochs
+        )
+
+    def is_at_limit(self) -> bool:
+        """Whether no update is left to make, even if the last epoch is still to be counted."""
+        return self.limit_reached(self.epoch is Epoch.OVER)
+
+    def is_stopping(self) -> bool:
+        return self.limit_reached() or not self._wanted.isdisjoint(ENDINGS)
+
+    def is_in_epoch(self) -> bool:
+        return self.epoch in (Epoch.OPEN, Epoch.OVER)
+
+    def due_by_count(self) -> list[str]:
+        config, step = self._config, self._state.global_step
+        due = ["log"] if step == 1 and config.log_first_step else []
+        for action, key in INTERVALS.items():
+            every = getattr(config, key)
+            if every and every != "epoch" and step % every == 0 and self._is_allowed(action):
+                due.append(action)
+        return due
+
+    def _is_allowed(self, action: str) -> bool:
+        delayed = self._state.global_step < self._config.eval_delay
+        return action != "evaluate" or (self.can_evaluate and not delayed)
+
+    def due(self) -> list[str]:
+        """The actions that are still to be served for the latest update, in order."""
+        config, wanted = self._config, set(self._wanted)
+        intervals = {a: getattr(config, key) for a, key in INTERVALS.items() if self._is_allowed(a)}
+        if self.epoch in (Epoch.OVER, Epoch.COUNTED):
+            wanted.update(action for action, every in intervals.items() if every == "epoch")
+        if self.has_trained and ("stop" in wanted or self.is_at_limit()):
+            wanted.update(action for action in ("log", "evaluate") if intervals.get(action))
+            if (config.export_every or config.export_at_end) and not self._exports_the_best():
+                wanted.add("export")
+            if config.save_at_end:
+                wanted.add("save")
+        if self.has_trained and "pause" in wanted:
+            wanted.add("save")
+        return [action for action in INTERVALS if action in wanted and action not in self._done]
+
+    def _exports_the_best(self) -> bool:
+        return setting(self._config, "load_best_at_end") and self._state.best_step is not None
+
+    def next_action(self) -> str | None:
+        for action in self.due():
+            if not (action in SAVES and self.epoch is Epoch.OVER):
+                return action
+        return None
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint that is written ahead of its turn tells the resumed run what is left."""
+        left = {action for action in self.due() if action != self.serving} - SAVES
+        epoch = self.epoch if self.is_in_epoch() else Epoch.NOT_BEGUN
+        if not left and epoch is not Epoch.OVER:
+            return {"epoch": epoch.value, "wanted": [], "done": []}
+        wanted = left | {"save"} | (self._wanted & {"stop", "end_epoch"})
+        done = (self._done | {self.serving or ""}) - SAVES - {""}
+        return {"epoch": epoch.value, "wanted": sorted(wanted), "done": sorted(done)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.epoch, self.serving = Epoch(state["epoch"]), None
+        self._wanted = set(state["wanted"]) | (self._wanted & ENDINGS if self.is_running else set())
+        self._done = set(state["done"])
+        self.has_trained = bool(state["wanted"])

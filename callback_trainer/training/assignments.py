@@ -1,0 +1,146 @@
+"""What follows when a user assigns to an attribute of a trainer: it works, or it is reported."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+from torch import nn
+
+from ..config.errors import ConfigError
+from ..core.names import event_of_method, near_miss
+from . import build, checks
+from .model import unwrapped
+from .parts import Parts
+
+T = TypeVar("T")
+_SETTLED_BY_A_LOADER = ("batch_size", "shuffle", "num_workers")
+_PREFIXES = ("pre_", "post_", "around_")
+
+
+class replaceable(Generic[T]):
+    """A property whose name a subclass may take for an attribute of its own."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, trainer: Any, cls: type | None = None) -> T:
+        return cast(T, self) if trainer is None else self._read(trainer)
+
+
+def assign(trainer: Any, name: str, value: Any) -> Any:
+    """What the attribute is to hold. A refusal leaves it as it was."""
+    if name in _HANDLERS:
+        parts = getattr(trainer, "_loop_parts", None)
+        # Until the model is placed, these are plain attributes that a subclass may use as it likes.
+        if parts is not None and hasattr(parts, "model"):
+            held = _HANDLERS[name](trainer, parts, value)
+            return value if held is None else held
+    elif name.startswith(_PREFIXES) or name.endswith("callback"):
+        _report_callback_method(trainer, name, value)
+    return value
+
+
+def show_optimizers(trainer: Any) -> None:
+    """Loading a checkpoint may have put another optimizer in place."""
+    optimizers = trainer._loop_parts.optimizers
+    object.__setattr__(trainer, "optimizer", optimizers.one_optimizer())
+    object.__setattr__(trainer, "scheduler", optimizers.one_scheduler())
+
+
+def _report_callback_method(trainer: Any, name: str, value: Any) -> None:
+    if not (callable(value) or value is None):
+        return
+    events = frozenset(event for stage in trainer._callback_plan.stages for event in stage.events)
+    meant = near_miss(name, events) if callable(value) else None
+    is_built = hasattr(trainer, "_loop_parts") and trainer._loop_parts.blueprint.is_complete
+    if meant:
+        problem = f"will never fire. Did you mean {meant!r}? Define that on the class"
+    elif event_of_method(name) in events and is_built:  # within __init__, the core refuses it
+        problem = "has no effect on an instance. Define it on the class"
+    else:
+        return
+    warnings.warn(f"trainer.{name} {problem}, or use add_callback(event, fn).", stacklevel=4)
+
+
+def _set_config(trainer: Any, parts: Parts, config: Any) -> None:
+    config.output_dir = config.output_dir or parts.config.output_dir
+    parts.set_config(config)
+    parts.agenda.configure(config, checks.can_evaluate(parts))
+
+
+def _set_model(trainer: Any, parts: Parts, model: Any) -> None:
+    if model is None or model is parts.model.module:
+        return
+    if unwrapped(build.checked_model(trainer, model)) is parts.model.unwrapped:
+        parts.model.wrap(model)
+        return
+    if parts.ranks.size > 1 and not _has_no_new_parameter(model, parts.model.module):
+        raise ConfigError(
+            "trainer.model cannot be replaced on several processes, which would train different "
+            "models. Return it from create_model(), or from a post-create-model callback."
+        )
+    parts.set_model(model.to(parts.device), is_rebuilt=False)
+    parts.optimizers.note_change()
+
+
+def _has_no_new_parameter(model: nn.Module, before: nn.Module) -> bool:
+    return set(model.parameters()) <= set(before.parameters())
+
+
+def _set_optimizer(trainer: Any, parts: Parts, optimizer: Any) -> Any:
+    if optimizer is None:
+        return None
+    parts.optimizers.set_optimizers(optimizer)
+    return parts.optimizers.one_optimizer()
+
+
+def _set_scheduler(trainer: Any, parts: Parts, scheduler: Any) -> Any:
+    if not parts.optimizers.by_name:
+        return None
+    parts.optimizers.set_schedulers(scheduler)
+    parts.blueprint.note_schedulers(parts.total_steps())
+    return parts.optimizers.one_scheduler()
+
+
+def _set_train_loader(trainer: Any, parts: Parts, loader: Any) -> None:
+    if trainer._loop_session is not None and trainer._loop_session.loop.server.is_reading:
+        raise ConfigError("The training data cannot change within an epoch. Set it in pre-epoch.")
+    parts.data.set_train(loader)
+
+
+def _set_eval_loader(trainer: Any, parts: Parts, loaders: Any) -> None:
+    parts.data.set_evaluation(loaders)
+    parts.agenda.configure(parts.config, checks.can_evaluate(parts))
+
+
+def _data_setter(split: str) -> Callable[[Any, Parts, Any], None]:
+    def set_data(trainer: Any, parts: Parts, data: Any) -> None:
+        if parts.blueprint.is_complete:
+            setattr(trainer, f"{split}_dataloader", build.loader_for(trainer, data, split))
+            parts.blueprint.note_settings(parts.config, _SETTLED_BY_A_LOADER)
+        elif hasattr(trainer, "scheduler") and not _is_in_use(trainer, split, data):
+            trainer.report(
+                f"{type(trainer).__name__} sets self.{split}_data in its constructor, and the loop "
+                f"does not read that. To use it there, pass {split}_data= to super().__init__().",
+                "WARNING",
+            )
+
+    return set_data
+
+
+def _is_in_use(trainer: Any, split: str, data: Any) -> bool:
+    loader = getattr(trainer, f"{split}_dataloader")
+    given = getattr(trainer._loop_parts.arguments, f"{split}_data")
+    return any(data is other for other in (given, loader, getattr(loader, "dataset", None)))
+
+
+_HANDLERS: dict[str, Callable[[Any, Parts, Any], Any]] = {
+    "config": _set_config,
+    "model": _set_model,
+    "optimizer": _set_optimizer,
+    "scheduler": _set_scheduler,
+    "train_dataloader": _set_train_loader,
+    "eval_dataloader": _set_eval_loader,
+    "train_data": _data_setter("train"),
+    "eval_data": _data_setter("eval"),
+}

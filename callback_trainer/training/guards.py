@@ -1,0 +1,325 @@
+"""What holds around each stage, whatever its overrides and callbacks do. See `Guard`."""
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from ..checkpoint.folders import usual_folder
+from ..config.errors import ConfigError
+from ..config.schema import TrainerConfig
+from ..core.markers import SkipBody
+from ..core.stage import Guard
+from ..core.wrapper import definitions
+from ..errors import TrainingError
+from ..metrics.scores import Scores
+from . import evaluation, loading, steps, updates
+from .assignments import show_optimizers
+from .build import own_config
+from .loop import Loop, RunIsOver
+from .parts import Parts
+from .session import Session, Stage
+from .stages import Call, Stages
+from .tracebacks import hide_plumbing
+
+
+class Guarded(Stages, Protocol):
+    _loop_session: Session | None
+    rank: int
+    world_size: int
+
+
+def guard_for(stage: str, inherited: Guard) -> Guard:
+    ours = _GUARDS.get(stage, Guard())
+    if inherited.outer is None or ours.outer is None:
+        return ours._replace(outer=ours.outer or inherited.outer)
+    outer, inner = inherited.outer, ours.outer
+    return ours._replace(
+        outer=lambda call, /, *args, **kwargs: outer(
+            functools.partial(inner, call), *args, **kwargs
+        )
+    )
+
+
+def running_loop(trainer: Guarded) -> Loop:
+    if trainer._loop_session is None:
+        raise TrainingError("epoch() and iter_batches() are parts of a run. Call train() instead.")
+    return trainer._loop_session.begin()
+
+
+@contextlib.contextmanager
+def running(trainer: Guarded) -> Iterator[Loop]:
+    """The run's course, which an override's lines around `super().train()` are no part of."""
+    yield running_loop(trainer)
+    assert trainer._loop_session is not None
+    trainer._loop_session.end()
+
+
+def _rewrite(trainer: Stages, stage: str, name: str, change: Call, args: Any, kwargs: Any) -> Any:
+    """The arguments with one of them in its final form, for pre-callbacks to see."""
+    argument = trainer._callback_plan.stage(stage).arguments.get(name)
+    if argument is None:
+        return args, kwargs
+    return argument.write(args, kwargs, change(argument.read(args, kwargs)))
+
+
+# Any rank can skip for all: they meet just before the body, where one that skipped says so.
+
+
+def _is_skipped_elsewhere(trainer: Stages, stage: str) -> bool:
+    return trainer._loop_parts.ranks.any(stage, False)
+
+
+def _tell_of_skip(stage: str, trainer: Stages, result: Any) -> Any:
+    trainer._loop_parts.ranks.any(stage, True)
+    return result
+
+
+# Building
+
+
+def _whole_init(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> None:
+    def as_config(config: Any) -> Any:
+        # A subclass's constructor may mean something else by `config`.
+        is_config = isinstance(config, TrainerConfig | Mapping | None)
+        return own_config(trainer, config) if is_config else config
+
+    # Until the processes connect, so that @main_process_only works on pre-init.
+    trainer.rank = int(os.environ.get("RANK", 0))
+    trainer.world_size = int(os.environ.get("WORLD_SIZE", 1))
+    args, kwargs = _rewrite(trainer, "init", "config", as_config, args, kwargs)
+    call(trainer, *args, **kwargs)
+    _note_built(trainer)
+
+
+def _init_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> None:
+    body(trainer, *args, **kwargs)
+    _note_built(trainer)
+
+
+def _note_built(trainer: Guarded) -> None:
+    if not isinstance(getattr(trainer, "_loop_parts", None), Parts):
+        raise ConfigError(f"{type(trainer).__name__}.__init__ must call super().__init__().")
+    trainer._loop_parts.blueprint.note_complete()
+
+
+def _model_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    """Models from a hub arrive in eval mode. Before post-callbacks, which may freeze parts."""
+    model = body(trainer, *args, **kwargs)
+    return model.train() if isinstance(model, nn.Module) and not model.training else model
+
+
+# The run and its epochs
+
+
+def _whole_train(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    if trainer._loop_session is not None:
+        raise TrainingError("train() is already running. To go on longer, raise the limits.")
+    parts = trainer._loop_parts
+    parts.config.output_dir = parts.run_folder.absolute()
+    session = Session(trainer)
+    try:
+        with session.open():
+            trainer._loop_session = session
+            return call(trainer, *args, **kwargs)
+    except Exception as error:
+        hide_plumbing(error)
+        raise
+    finally:
+        trainer._loop_session = None
+
+
+def _train_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    session = trainer._loop_session
+    assert session is not None
+    if _is_skipped_elsewhere(trainer, "train"):
+        raise SkipBody
+    result = trainer._loop_parts.state
+    try:
+        if not _reaches_base_train(type(trainer)):
+            session.begin()
+        with contextlib.suppress(RunIsOver):
+            result = body(trainer, *args, **kwargs)
+        session.end()
+    except BaseException as error:
+        session.rescue(error)
+        raise
+    session.note_return()
+    return result
+
+
+def _reaches_base_train(cls: type) -> bool:
+    """If so, an override's first lines come before the resume, as pre-train does.
+
+    If not, the resume comes first, so that its own loop sees where the run is. A wrong guess
+    only changes that order, since `epoch` begins the run at the latest.
+    """
+    ways_up = {"super", *(base.__name__ for base in cls.__mro__)}
+    *overrides, _ = (inspect.unwrap(method) for method in definitions(cls, "train"))
+    return all(
+        not inspect.isfunction(method) or not ways_up.isdisjoint(method.__code__.co_names)
+        for method in overrides
+    )
+
+
+def _whole_epoch(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    return running_loop(trainer).whole_epoch(functools.partial(call, trainer, *args, **kwargs))
+
+
+def _epoch_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_skipped_elsewhere(trainer, "epoch"):
+        raise TrainingError(_EPOCH_SKIPPED)
+    return running_loop(trainer).epoch_body(functools.partial(body, trainer, *args, **kwargs))
+
+
+def _epoch_skipped(trainer: Stages, result: Any) -> None:
+    _tell_of_skip("epoch", trainer, result)
+    raise TrainingError(_EPOCH_SKIPPED)
+
+
+_EPOCH_SKIPPED = "A skipped epoch makes no update. Set control.should_stop instead."
+
+# Stages beside training
+
+
+def _aside(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    with trainer._loop_parts.aside.stepping_aside(trainer._loop_parts.model.module):
+        return call(trainer, *args, **kwargs)
+
+
+def _whole_evaluation(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    parts = trainer._loop_parts
+    honour_resume(trainer)
+    with (
+        _as_own_evaluation(trainer),
+        evaluation.evaluating(trainer),
+        parts.recorder.diverted_to(Scores()) as of_callbacks,
+    ):
+        result = call(trainer, *args, **kwargs)
+    recorded = evaluation.with_prefix(of_callbacks.means(parts.ranks))
+    return {**recorded, **result} if recorded and isinstance(result, Mapping) else result
+
+
+@contextlib.contextmanager
+def _as_own_evaluation(trainer: Stages) -> Iterator[None]:
+    """One that a callback starts within the loop's own must not pass for that."""
+    if trainer.training:
+        yield
+    else:
+        with trainer._loop_parts.agenda.while_serving(None):
+            yield
+
+
+def _evaluation_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_skipped_elsewhere(trainer, "evaluate"):
+        raise SkipBody(_result_of_skip(trainer, None))
+    with torch.no_grad():
+        result = body(trainer, *args, **kwargs)
+    if result is None and trainer._loop_parts.agenda.serving == "evaluate":
+        evaluation.checked_result(result)
+    return result
+
+
+def _evaluation_skipped(trainer: Stages, result: Any) -> Any:
+    return _result_of_skip(trainer, _tell_of_skip("evaluate", trainer, result))
+
+
+def _result_of_skip(trainer: Stages, own: Any) -> Any:
+    results = trainer._loop_parts.ranks.gather("a skipped evaluation", own)
+    return next((result for result in results if result is not None), None)
+
+
+def honour_resume(trainer: Guarded) -> None:
+    if trainer._loop_session is None and trainer._loop_parts.blueprint.is_complete:
+        loading.honour_resume(trainer)
+
+
+def _saving(stage: str, kind: str) -> Guard:
+    def outer(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+        parts = trainer._loop_parts
+        honour_resume(trainer)
+        usual = usual_folder(parts.run_folder, kind, parts.state.global_step)
+
+        def folder(destination: Any) -> Path:
+            return usual if destination is None else Path(destination)
+
+        args, kwargs = _rewrite(trainer, stage, "destination", folder, args, kwargs)
+        with parts.optimizers.evaluating() if kind == "export" else contextlib.nullcontext():
+            return _aside(call, trainer, *args, **kwargs)
+
+    def inner(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_skipped_elsewhere(trainer, stage):
+            raise SkipBody
+        return body(trainer, *args, **kwargs)
+
+    return Guard(outer, inner, functools.partial(_tell_of_skip, stage))
+
+
+def _commit_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    result = body(trainer, *args, **kwargs)
+    if trainer._loop_session is not None:
+        arguments = trainer._callback_plan.stage("commit").arguments
+        path, kind = (arguments[name].read(args, kwargs) for name in ("path", "kind"))
+        trainer._loop_parts.journal.sync()
+        trainer._loop_session.folder.note_saved(Path(path), kind)
+    return result
+
+
+# Loading
+
+
+def _whole_load(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    loading.refuse_wrong_moment(trainer, "load")
+    if trainer._loop_session is not None:
+        trainer._loop_session.end_if_over()
+    args, kwargs = _rewrite(trainer, "load", "path", Path, args, kwargs)
+    return call(trainer, *args, **kwargs)
+
+
+def _load_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_skipped_elsewhere(trainer, "load"):
+        _refuse_skipping_a_resume(trainer)
+        raise SkipBody
+    result = body(trainer, *args, **kwargs)
+    show_optimizers(trainer)
+    if trainer._loop_session is not None and trainer._loop_session.stage is Stage.TRAINING:
+        path = trainer._callback_plan.stage("load").arguments["path"].read(args, kwargs)
+        trainer._loop_session.start_from_present_state(Path(path).absolute())
+    return result
+
+
+def _load_skipped(trainer: Guarded, result: Any) -> Any:
+    _tell_of_skip("load", trainer, result)
+    _refuse_skipping_a_resume(trainer)
+    return result
+
+
+def _refuse_skipping_a_resume(trainer: Guarded) -> None:
+    if trainer._loop_session is not None and trainer._loop_session.stage is Stage.RESUMING:
+        raise TrainingError("Skipping load would overwrite this run. Choose another output_dir.")
+
+
+_GUARDS = {
+    "init": Guard(_whole_init, _init_body),
+    "create-model": Guard(inner=_model_body),
+    "train": Guard(_whole_train, _train_body, functools.partial(_tell_of_skip, "train")),
+    "epoch": Guard(_whole_epoch, _epoch_body, _epoch_skipped),
+    "step": Guard(steps.whole_step, steps.step_body),
+    "loss": Guard(steps.with_autocast),
+    "backward": Guard(steps.whole_backward, steps.backward_body, steps.backward_skipped),
+    "optimizer-step": Guard(updates.whole_update, updates.update_body, updates.update_skipped),
+    "evaluate": Guard(_whole_evaluation, _evaluation_body, _evaluation_skipped),
+    "eval-step": Guard(steps.with_autocast, evaluation.weigh_eval_batch),
+    "log": Guard(_aside),
+    "save": _saving("save", "checkpoint"),
+    "snapshot": _saving("snapshot", "snapshot"),
+    "export": _saving("export", "export"),
+    "commit": Guard(_aside, _commit_body),
+    "load": Guard(_whole_load, _load_body, _load_skipped),
+}

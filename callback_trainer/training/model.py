@@ -1,0 +1,113 @@
+"""The model, with what a run must know of it besides its weights: modes and frozen parts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..checkpoint.finite import not_finite
+from ..checkpoint.names import plain_name
+from ..checkpoint.weights import ModelWeights, model_state
+from ..data.batches import first_counted_label
+from ..distributed.ranks import Ranks
+
+Modes = list[tuple[nn.Module, bool]]
+Switches = dict[str, dict[str, bool]]
+
+
+def modes_of(model: nn.Module) -> Modes:
+    """Whether each module is in training mode, parents first."""
+    return [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
+
+
+def set_modes(modes: Modes) -> None:
+    """Through `train()`, in which modules merge adapters or choose kernels."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+            module.training = training  # its train() may have left the flag alone
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else model
+
+
+class Model:
+    def __init__(self, module: nn.Module, ranks: Ranks, is_rebuilt: bool) -> None:
+        self.module, self.unwrapped = module, unwrapped(module)
+        self.weights = ModelWeights(self.unwrapped, ranks, is_rebuilt)
+        self.first_label = first_counted_label(self.unwrapped)
+        self.never_finite: frozenset[str] = frozenset()
+        """Tensors such as masks, which hold infinities on purpose."""
+        self.scored: dict[str, Tensor] = {}
+        """For `load_best_at_end`: the weights as the latest evaluation saw them."""
+        self._training_modes = modes_of(module)
+        self._at_start: Switches | None = None
+        """As this process built them, which wins over a checkpoint unless training changed it."""
+        self._has_run = False
+
+    def wrap(self, module: nn.Module) -> None:
+        self.module = module
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        return {plain_name(name): p for name, p in self.unwrapped.named_parameters()}
+
+    def prepare_for_training(self) -> None:
+        """Every module hears `train()`, and a part that was in eval mode goes back to it."""
+        in_eval_as_a_whole = not self.unwrapped.training
+        before = self._training_modes if in_eval_as_a_whole else modes_of(self.module)
+        self.module.train()
+        if before[0][1]:
+            in_eval = {module for module, training in before if not training}
+            set_modes([(m, on and m not in in_eval) for m, on in modes_of(self.module)])
+        self._training_modes = modes_of(self.module)
+        if self._at_start is None:
+            self._at_start = self._switches()
+            self.never_finite = frozenset(not_finite(model_state(self.unwrapped)))
+
+    def note_run(self) -> None:
+        """Training has begun or ended, so the present modes are training's."""
+        self._has_run = True
+        if self.unwrapped.training:
+            self._training_modes = modes_of(self.module)
+
+    def is_finite(self) -> bool:
+        return self.never_finite.issuperset(not_finite(model_state(self.unwrapped)))
+
+    def remember_as_scored(self) -> None:
+        self.scored = {
+            name: tensor.detach().to("cpu", copy=True)
+            for name, tensor in model_state(self.unwrapped).items()
+            if isinstance(tensor, Tensor)
+            and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+        }
+
+    def set_scored(self, weights: dict[str, Tensor]) -> None:
+        self.scored = weights
+
+    def _switches(self) -> Switches:
+        modules = self.unwrapped.named_modules()
+        return {
+            "requires_grad": {n: p.requires_grad for n, p in self.named_parameters().items()},
+            "training": {plain_name(name): module.training for name, module in modules},
+        }
+
+    def state_dict(self) -> Switches:
+        """The parameters and modules that have been switched since training began."""
+        at_start = self._at_start or {}
+        return {
+            kind: {name: on for name, on in now.items() if at_start[kind].get(name, on) != on}
+            for kind, now in self._switches().items()
+            if at_start
+        }
+
+    def load_state_dict(self, switched: Mapping[str, Any]) -> None:
+        now = self._switches()
+        self._at_start = self._at_start or now
+        start = self._at_start if self._has_run else now
+        wanted = {kind: now[kind] | start[kind] | switched.get(kind, {}) for kind in now}
+        for name, parameter in self.named_parameters().items():
+            if parameter.requires_grad != wanted["requires_grad"][name]:
+                parameter.requires_grad_(not parameter.requires_grad)
+        modules = self.unwrapped.named_modules()
+        set_modes([(module, wanted["training"][plain_name(name)]) for name, module in modules])

@@ -1,0 +1,96 @@
+"""A trainer's parts, under one attribute so that a subclass's names cannot clash with them.
+
+Each part owns its state, and none refers to the trainer, which reference counting can free.
+"""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..config.schema import TrainerConfig
+from ..data.splits import Fetcher, Splits
+from ..distributed.ranks import Ranks
+from ..distributed.strategy import choose_strategy
+from ..metrics.recorder import Recorder
+from ..optimization.accumulator import Accumulator
+from ..optimization.optimizers import Optimizers
+from ..optimization.precision import Precision
+from ..run.console import Console
+from ..run.journal import Journal
+from ..run.notices import Notices
+from .agenda import Agenda
+from .aside import Aside
+from .blueprint import Blueprint
+from .control import Control, Inbox
+from .model import Model
+from .origin import Origin
+from .saver import Saver
+from .state import TrainerState
+
+
+class Arguments(NamedTuple):
+    """What was passed to the constructor."""
+
+    model: nn.Module | None
+    train_data: Any
+    eval_data: Any
+    optimizer: Any
+    scheduler: Any
+    collate_fn: Any
+
+
+class Parts:
+    model: Model
+    """Absent until `create_model` has returned."""
+
+    def __init__(
+        self,
+        config: TrainerConfig,
+        arguments: Arguments,
+        device: torch.device,
+        ranks: Ranks,
+        seed: int,
+    ) -> None:
+        self.config, self.arguments, self.device, self.ranks = config, arguments, device, ranks
+        self.console = Console(ranks.is_main, config.progress)
+        self.notices = Notices(self.console, ranks.is_main)
+        self.state = TrainerState()
+        self.journal = Journal(self.state.history, self.notices.warn)
+        self.recorder = Recorder(ranks)
+        self.agenda = Agenda(config, self.state)
+        self.inbox = Inbox(Control(self.agenda), ranks)
+        self.data = Splits(seed, config.iterable_sharding, ranks, self.notices.warn)
+        self.fetcher = Fetcher(device)
+        self.strategy = choose_strategy(config, ranks, device)
+        self.precision = Precision(config.mixed_precision, device)
+        self.accumulator = Accumulator(
+            config.gradient_accumulation_steps, self.strategy, self.precision, ranks
+        )
+        self.optimizers = Optimizers(self.notices.say)
+        self.aside = Aside(device)
+        self.saver = Saver(ranks)
+        self.origin = Origin()
+        self.blueprint = Blueprint()
+
+    def set_config(self, config: TrainerConfig) -> None:
+        self.config = config
+
+    def set_model(self, module: nn.Module, is_rebuilt: bool) -> None:
+        self.model = Model(module, self.ranks, is_rebuilt)
+
+    @property
+    def run_folder(self) -> Path:
+        assert self.config.output_dir is not None
+        return self.config.output_dir
+
+    def steps_per_epoch(self) -> int | None:
+        batches = self.data.train.batches_per_epoch() if self.data.train else None
+        return batches and math.ceil(batches / (self.accumulator.size * self.ranks.data_size))
+
+    def total_steps(self) -> int | None:
+        epochs, per_epoch = self.config.epoch_limit, self.steps_per_epoch()
+        limits = (self.config.max_steps, epochs and per_epoch and epochs * per_epoch)
+        return min(filter(None, limits), default=None)

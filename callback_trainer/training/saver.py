@@ -1,0 +1,73 @@
+"""Writing one checkpoint at a time, now or in the background."""
+
+import dataclasses
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from ..checkpoint.finite import not_finite
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.store import Contents, Staging, write_checkpoint
+from ..distributed.ranks import Ranks
+
+_MUST_BE_FINITE = ("model/", "optimizers/")
+
+
+class Folder(NamedTuple):
+    path: Path
+    label: Manifest
+    is_best: bool = False
+
+
+class Saver:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._staging = Staging()
+        self._future: Future[Folder] | None = None
+        self.pending: Folder | None = None
+        """What is being written in the background, or has been and is not yet committed."""
+        self.durable_step = 0
+        """The step of the state on disk from which this run could go on."""
+
+    def write(self, folder: Folder, contents: Contents, exempt: frozenset[str]) -> Folder:
+        written = _judge_and_write(folder, contents, exempt, self._ranks)
+        self.note_durable(written.label.step)
+        return written
+
+    def start_writing(self, folder: Folder, contents: Contents, exempt: frozenset[str]) -> None:
+        # A group of its own: collectives of two threads on one group would cross.
+        job = folder, self._staging.copy(contents), exempt, Ranks("background save")
+        pool = ThreadPoolExecutor(1, "callback-trainer-save")
+        self._future, self.pending = pool.submit(_judge_and_write, *job), folder
+        pool.shutdown(wait=False)
+
+    def is_writing(self) -> bool:
+        return self._future is not None and not self._future.done()
+
+    def wait(self) -> Folder:
+        """The pending folder once it is durable, or the error that prevented that."""
+        future, self._future, self.pending = self._future, None, None
+        assert future is not None
+        written = future.result()
+        self.note_durable(written.label.step)
+        return written
+
+    def note_durable(self, step: int) -> None:
+        self.durable_step = step
+
+    def free_memory(self) -> None:
+        self._staging = Staging()
+
+
+def _judge_and_write(
+    folder: Folder, contents: Contents, exempt: frozenset[str], ranks: Ranks
+) -> Folder:
+    judged = {
+        key: tensor
+        for key, tensor in contents.tensors.items()
+        if key.startswith(_MUST_BE_FINITE) and key.removeprefix("model/") not in exempt
+    }
+    finite = not ranks.any("finite values", bool(not_finite(judged)))
+    label = dataclasses.replace(folder.label, finite=finite)
+    write_checkpoint(folder.path, label, contents, ranks)
+    return folder._replace(label=label)

@@ -1,0 +1,176 @@
+"""The guards of `step`, `loss` and `backward`, which see that every gradient is counted once."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
+
+from ..core.markers import SkipBody
+from ..errors import TrainingError
+from ..metrics.meters import as_scalar
+from ..optimization.accumulator import Phase
+from ..optimization.micro_batch import MicroBatch
+from .losses import check_loss, checked_weight
+from .stages import Call, Stages, first_argument
+from .updates import adopt_bare_gradients, open_window
+
+F = TypeVar("F", bound=Call)
+
+
+def whole_step(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    """Counts the micro-batch, and closes its window if the step has not."""
+    parts = trainer._loop_parts
+    accumulator, fetcher = parts.accumulator, parts.fetcher
+    if accumulator.step is not None:  # an override has split its batch
+        with accumulator.step.part():
+            return call(trainer, *args, **kwargs)
+    if accumulator.phase is Phase.IDLE:
+        open_window(trainer)
+    samples = fetcher.examples_as_fetched(first_argument(args, kwargs, "batch"))
+    step = accumulator.begin_step(samples, fetcher.is_last, parts.state.global_step + 1)
+    try:
+        result = call(trainer, *args, **kwargs)
+        if step.closes:
+            trainer.optimizer_step()
+    finally:
+        accumulator.end_step()
+        parts.recorder.end_batch(step.weight)
+        if accumulator.phase is Phase.IDLE:  # what post-step recorded, after the update
+            parts.recorder.end_window()
+    return result
+
+
+def step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    """Weighs the batch as the pre-callbacks have left it."""
+    parts = trainer._loop_parts
+    accumulator, batch = parts.accumulator, first_argument(args, kwargs, "batch")
+    step = cast(MicroBatch, accumulator.step)
+    if accumulator.window.passes is not None and not step.is_in_part:
+        accumulator.keep_pass(functools.partial(_run_again, body, trainer, *_copied(args, kwargs)))
+    step.weigh(batch, checked_weight(trainer.batch_weight(batch)))
+    if parts.precision.dtype is None:
+        result = body(trainer, *args, **kwargs)
+    else:
+        with parts.precision.autocast():
+            result = body(trainer, *args, **kwargs)
+    if "step" in parts.blueprint.overridden:
+        _after_override(trainer, step, result)
+    return result
+
+
+def _copied(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """A loss may take keys out of its batch."""
+    return tuple(copy.copy(a) if isinstance(a, Mapping) else a for a in args), dict(kwargs)
+
+
+def _run_again(body: Call, trainer: Stages, args: Any, kwargs: Any) -> None:
+    args, kwargs = _copied(args, kwargs)
+    step_body(body, trainer, *args, **kwargs)
+
+
+def _after_override(trainer: Stages, step: MicroBatch, result: Any) -> None:
+    parts = trainer._loop_parts
+    adopt_bare_gradients(trainer, step)
+    if step.take_bare_backward() and isinstance(result, Tensor) and result.numel() == 1:
+        loss = as_scalar("loss", result)
+        if parts.accumulator.phase is Phase.COLLECTING:
+            parts.accumulator.add_bare_loss(loss)
+        else:
+            parts.recorder.end_window([(loss, step.weight)], step.weight)
+    if step.examples_in_parts is not None and parts.accumulator.closes_window:
+        if step.examples_in_parts < parts.fetcher.examples_in(step.batch):
+            parts.notices.warn_once(
+                "step() gave super().step() only a part of its batch, so the update waited for "
+                "the rest, and comes after step() has returned. To drop examples use pre-step, "
+                "and to act on the new weights use post-optimizer-step."
+            )
+        trainer.optimizer_step()
+
+
+def splittable(body: F) -> F:
+    """For the base `step`, which an override may call on each part of its batch in turn."""
+
+    @functools.wraps(body)
+    def step(trainer: Stages, /, batch: Any) -> Any:
+        whole, fetcher = trainer._loop_parts.accumulator.step, trainer._loop_parts.fetcher
+        if whole is None:  # super().step() from another method has come past the guards
+            return whole_step(functools.partial(step_body, body), trainer, batch)
+        if batch is whole.batch:
+            return body(trainer, batch)
+        examples = fetcher.examples_in(batch)
+        if examples >= fetcher.examples_in(whole.batch):
+            return body(trainer, batch)
+        whole.note_part_for_super(examples)
+        with whole.part():
+            whole.weigh(batch, checked_weight(trainer.batch_weight(batch)))
+            return body(trainer, batch)
+
+    return cast(F, step)
+
+
+def with_autocast(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    precision = trainer._loop_parts.precision
+    if precision.dtype is None:
+        return call(trainer, *args, **kwargs)
+    with precision.autocast():
+        return call(trainer, *args, **kwargs)
+
+
+def whole_backward(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    check_loss(first_argument(args, kwargs, "loss"))
+    precision = trainer._loop_parts.precision
+    if precision.dtype is None:
+        return call(trainer, *args, **kwargs)
+    with precision.autocast(enabled=False):
+        return call(trainer, *args, **kwargs)
+
+
+def backward_skipped(trainer: Stages, result: Any) -> None:
+    raise TrainingError(
+        "backward cannot be skipped. Raise Skip in pre-step to drop the batch, or in "
+        "pre-optimizer-step to drop the update."
+    )
+
+
+def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    parts = trainer._loop_parts
+    accumulator, step = parts.accumulator, parts.accumulator.step
+    loss = args[0] if args else kwargs.pop("loss")
+    if accumulator.phase in (Phase.FINAL, Phase.APPLIED):
+        accumulator.allow_unscaled_backward()
+    else:
+        if step is None or accumulator.phase is Phase.IDLE:
+            step = _micro_batch_for_backward(trainer)
+        loss = accumulator.add(step, loss, as_scalar("loss", loss))
+        if loss is None:
+            raise SkipBody
+    try:
+        if "backward" in parts.blueprint.overridden and loss.requires_grad:
+            accumulator.scale_when_differentiated(loss)
+        return body(trainer, loss, *args[1:], **kwargs)
+    except BaseException:
+        accumulator.spoil()
+        raise
+    finally:
+        accumulator.end_backward()
+
+
+def _micro_batch_for_backward(trainer: Stages) -> MicroBatch:
+    """`backward` comes outside any step, or after its step's update."""
+    parts = trainer._loop_parts
+    accumulator, step = parts.accumulator, parts.accumulator.step
+    if not trainer.training:
+        raise TrainingError(
+            "backward() was called in an evaluation, and its gradients would go into the next "
+            "update. Use torch.autograd.grad() there."
+        )
+    if step is not None and not step.current_weight():
+        raise SkipBody
+    if accumulator.phase is Phase.IDLE:
+        open_window(trainer)
+    if step is not None:
+        return step
+    fetched = parts.fetcher.latest
+    return accumulator.micro_batch_outside_step(fetched, fetched.examples if fetched else 0)
