@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .callbacks.lora import LoRA
     from .callbacks.mixup import Mixup
     from .callbacks.nan_guard import NaNGuard
+    from .callbacks.rollback import Rollback
     from .callbacks.time_limit import TimeLimit
     from .checkpoint.errors import CheckpointError
     from .config.errors import ConfigError
@@ -28,11 +29,12 @@ if TYPE_CHECKING:
     from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
     from .diagnostics.trace import trace_callbacks
     from .errors import TrainingError
+    from .integrations.mirror import Mirror
     from .integrations.trackers import Track
     from .tasks.causal_lm.config import CausalLMConfig
     from .tasks.causal_lm.trainer import CausalLMTrainer
     from .tasks.dpo.trainer import DPOConfig, DPOTrainer
-    from .training.control import Control
+    from .training.control import Control, Ending
     from .training.decorators import every, main_process_only, training_only
     from .training.state import TrainerState
     from .training.trainer import Trainer
@@ -48,7 +50,9 @@ _LAZY = {
     "callbacks.lora": ["LoRA"],
     "callbacks.mixup": ["Mixup"],
     "callbacks.nan_guard": ["NaNGuard"],
+    "callbacks.rollback": ["Rollback"],
     "callbacks.time_limit": ["TimeLimit"],
+    "integrations.mirror": ["Mirror"],
     "integrations.trackers": ["Track"],
     "tasks.causal_lm.config": ["CausalLMConfig"],
     "tasks.causal_lm.trainer": ["CausalLMTrainer"],
@@ -60,7 +64,7 @@ _LAZY = {
     "config.schema": ["TrainerConfig"],
     "training.decorators": ["every", "main_process_only", "training_only"],
     "errors": ["TrainingError"],
-    "training.control": ["Control"],
+    "training.control": ["Control", "Ending"],
     "training.state": ["TrainerState"],
     "training.trainer": ["Trainer"],
 }
@@ -79,16 +83,19 @@ __all__ = [
     "DPOConfig",
     "DPOTrainer",
     "EarlyStopping",
+    "Ending",
     "GenerateSamples",
     "Handle",
     "HooksConfig",
     "LoRA",
     "LossLog",
+    "Mirror",
     "Mixup",
     "NaNGuard",
     "NonFiniteError",
     "OtherLog",
     "PrecisionChecker",
+    "Rollback",
     "Skip",
     "TimeLimit",
     "Track",

@@ -6,6 +6,16 @@ from .generate_samples import GenerateSamples
 from .lora import LoRA
 from .mixup import Mixup
 from .nan_guard import NaNGuard
+from .rollback import Rollback
 from .time_limit import TimeLimit
 
-__all__ = ["EMA", "EarlyStopping", "GenerateSamples", "LoRA", "Mixup", "NaNGuard", "TimeLimit"]
+__all__ = [
+    "EMA",
+    "EarlyStopping",
+    "GenerateSamples",
+    "LoRA",
+    "Mixup",
+    "NaNGuard",
+    "Rollback",
+    "TimeLimit",
+]

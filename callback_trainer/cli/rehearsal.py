@@ -15,6 +15,7 @@ from typing import Any
 
 from ..config.devices import DeviceChoice, parse_device
 from ..config.recipes import Recipe, config_class_of
+from ..config.registry import find_callback
 from ..core.markers import Skip, priority
 
 _MIDDLE, _END, _EVAL_BATCHES = 2, 4, 4
@@ -102,6 +103,9 @@ def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
     # Whatever the run asks for, nothing is saved outside the scratch folder.
     for stage in ("save", "snapshot", "export"):
         trainer.add_callback(f"pre-{stage}", _confined(folder, stage), priority=math.inf)
+    for registration in trainer._callback_plan.registrations:
+        if isinstance(registration.given, find_callback("Mirror")):
+            registration.given.turn_off(trainer)
     trainer.report = lambda message, level="INFO", **_: (
         level == "INFO" or print(f"Warning: {message}")
     )

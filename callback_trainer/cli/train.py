@@ -39,11 +39,13 @@ def _run(source: Source, arguments: argparse.Namespace) -> int:
     trainer = cls(config)
     for callback in extras:
         trainer.add_callback(callback)
+    endings: list[Any] = []
+    trainer.control.call_at_end(endings.append)
     if arguments.trace:
         _train_traced(trainer)
     else:
         trainer.train()
-    return 0
+    return int(any(ending.status == "diverged" for ending in endings))
 
 
 def _train_traced(trainer: Any) -> None:

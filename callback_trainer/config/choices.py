@@ -13,6 +13,8 @@ LATER_KEYS = (
     "load_best_at_end",
     "no_decay",
     "snapshot_minutes",
+    "stall_minutes",
+    "timeout_minutes",
     "warmup_ratio",
 )
 """Keys that came after the first release, when subclasses may already have had their own."""

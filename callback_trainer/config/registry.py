@@ -20,9 +20,11 @@ BUILT_IN_CALLBACKS = {
     "EMA": "callback_trainer.callbacks.ema:EMA",
     "GenerateSamples": "callback_trainer.callbacks.generate_samples:GenerateSamples",
     "LoRA": "callback_trainer.callbacks.lora:LoRA",
+    "Mirror": "callback_trainer.integrations.mirror:Mirror",
     "Mixup": "callback_trainer.callbacks.mixup:Mixup",
     "NaNGuard": "callback_trainer.callbacks.nan_guard:NaNGuard",
     "PrecisionChecker": "callback_trainer.diagnostics.precision_checker:PrecisionChecker",
+    "Rollback": "callback_trainer.callbacks.rollback:Rollback",
     "TimeLimit": "callback_trainer.callbacks.time_limit:TimeLimit",
     "Track": "callback_trainer.integrations.trackers:Track",
 }

@@ -23,7 +23,7 @@ MIRROR_ID = "mirror-id"
 RECORDS = (CONFIG, LOG, METRICS, RESULT, TRACKERS, ROLLBACKS, PINNED, "experiments.log")
 """What belongs to a copy of the run, besides its saved folders."""
 HEARTBEAT_SECONDS = 2.0
-_SILENT_SECONDS = 60
+SILENT_SECONDS = 60
 _SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")  # a single letter would be a drive
 
 
@@ -56,11 +56,15 @@ def refuse_url(path: Path) -> None:
 
 def is_live(result: Mapping[str, Any]) -> bool:
     """Whether the process that wrote this train_result.json is still in `train()`."""
-    if result["status"] != "running" or time.time() - result["heartbeat"] > _SILENT_SECONDS:
+    if result["status"] != "running" or time.time() - result["heartbeat"] > SILENT_SECONDS:
         return False
-    # On Windows, signal 0 would be Ctrl-C.
+    return process_exists(result) is not False
+
+
+def process_exists(result: Mapping[str, Any]) -> bool | None:
+    """`None` where this machine cannot tell. On Windows, signal 0 would be Ctrl-C."""
     if result["host"] != socket.gethostname() or os.name != "posix":
-        return True
+        return None
     try:
         os.kill(result["pid"], 0)
     except OSError as error:

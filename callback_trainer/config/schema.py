@@ -4,10 +4,11 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_serializer, field_validator
 
 from ..core.errors import suggest
 from .callback_specs import Spec, normalise_spec
+from .credentials import hide_in_spec
 from .devices import parse_device
 from .hooks import HooksConfig
 from .settings import LocalPath, Settings, local_path, recipe_folder
@@ -124,10 +125,14 @@ class TrainerConfig(Settings):
     """Write checkpoints in the background."""
     resume: Literal["auto", False] | Path = "auto"
     """`auto` goes on from the run's newest checkpoint, a path starts from that one, false never."""
+    stall_minutes: Annotated[float, Field(gt=0)] | None = 10
+    """Report a process that has made no progress for this long. `null` turns that off."""
+    timeout_minutes: Annotated[float, Field(gt=0, le=1e6)] = 30
+    """How long processes wait for a stuck one before all of them end."""
 
     hooks: HooksConfig = Field(default_factory=HooksConfig)
     """Plain functions to call after updates and saves."""
-    callbacks: list[Spec] = []
+    callbacks: list[Spec] = Field(default=[], repr=False)
     """Callbacks by name or import path, with their arguments."""
 
     @property
@@ -166,3 +171,7 @@ class TrainerConfig(Settings):
             specs = [{name: arguments} for name, arguments in specs.items()]
         listed = specs if isinstance(specs, list | tuple) else [specs] * (specs is not None)
         return [normalise_spec(spec, recipe_folder(info)) for spec in listed]
+
+    @field_serializer("callbacks", mode="wrap")
+    def _hide_credentials(self, specs: list[Spec], serialize: Any) -> Any:
+        return serialize([hide_in_spec(spec) for spec in specs])

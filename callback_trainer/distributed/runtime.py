@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -143,6 +144,12 @@ def connect(device: torch.device) -> Accelerator:
     if device.type == "cuda" and connected > 1:
         Ranks().merge("the devices", _identify(device), _refuse_shared_gpus)
     return accelerator
+
+
+def set_timeout(timeout: timedelta) -> None:
+    """How long a collective may wait, in every process group that exists by now."""
+    for group in list(dist.distributed_c10d._world.pg_map):  # torch has no public list of them
+        group.set_timeout(timeout)
 
 
 def _identify(device: torch.device) -> str:

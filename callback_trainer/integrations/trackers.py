@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from accelerate import tracking
@@ -20,8 +21,15 @@ from ..config.run_files import TRACKERS, replace_text
 from ..core.errors import suggest
 from ..core.markers import priority
 from ..metrics.records import plain_values
+from ..training.control import Ending
 from ..training.trainer import Trainer
 from .tracker_runs import RUNS, Outcome, TrackerRun
+
+_OUTCOMES: dict[str, Outcome] = {
+    "diverged": "failed",
+    "failed": "failed",
+    "interrupted": "interrupted",
+}
 
 
 @dataclasses.dataclass
@@ -59,29 +67,18 @@ class Track(PerTrainer[Connections]):
     def new_state(self, trainer: Trainer) -> Connections:
         return Connections()
 
-    @priority(-100)  # outside other callbacks, to see their errors and their last numbers
-    def around_train_callback(self, trainer: Trainer) -> Iterator[None]:
-        state = self.state_for(trainer)
-        outcome: Outcome = "finished"
-        try:
-            yield
-        except BaseException as error:
-            outcome = _outcome_of(error)
-            raise
-        finally:
-            with contextlib.ExitStack() as endings:  # all of them, even if one fails
-                endings.callback(setattr, state, "runs", None)
-                for run in state.runs or ():
-                    endings.callback(run.finish, outcome)
-                self._catch_up(trainer)
-
     def pre_epoch_callback(self, trainer: Trainer) -> None:
         self._connect(trainer)
 
+    def pre_load_callback(self, trainer: Trainer) -> None:
+        self._catch_up(trainer)
+
     def post_load_callback(self, trainer: Trainer) -> None:
-        for run in self.state_for(trainer).runs or ():
-            run.went_back(trainer.global_step)
-        self._start_from_here(trainer)
+        state = self.state_for(trainer)
+        if state.runs and trainer.control.is_training:
+            for run in state.runs:
+                run.went_back(trainer.global_step)
+            self._start_from_here(trainer)
 
     @priority(100)  # after callbacks that add metrics
     def post_log_callback(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
@@ -108,17 +105,16 @@ class Track(PerTrainer[Connections]):
 
     def _start_from_here(self, trainer: Trainer) -> None:
         """What the history holds by now was sent by the run that made it."""
-        state, history = self.state_for(trainer), trainer.state.log_history
+        state, last = self.state_for(trainer), trainer.state.history.last()
         state.step = trainer.global_step
-        state.sent = (
-            set(history[-1]) if history and history[-1]["step"] == state.step > 0 else set()
-        )
+        state.sent = set(last) if last and last["step"] == state.step > 0 else set()
 
     def _connect(self, trainer: Trainer) -> list[TrackerRun]:
         """On first use, since only then is it known which step the run goes on from."""
         state = self.state_for(trainer)
         if state.runs is None and trainer.is_running and trainer.rank == 0:
             state.runs = []
+            trainer.control.call_at_end(functools.partial(self._finish, trainer))
             self._start_from_here(trainer)
             settings = trainer.config.model_dump(mode="json", fallback=repr)
             for name in self.trackers:
@@ -127,6 +123,14 @@ class Track(PerTrainer[Connections]):
                     {k: v for k, v in settings.items() if isinstance(v, int | float | str)}
                 )
         return state.runs or []
+
+    def _finish(self, trainer: Trainer, ending: Ending) -> None:
+        state = self.state_for(trainer)
+        with contextlib.ExitStack() as endings:  # all of them, even if one fails
+            endings.callback(setattr, state, "runs", None)
+            for run in state.runs or ():
+                endings.callback(run.finish, _OUTCOMES.get(ending.status, "finished"))
+            self._catch_up(trainer)
 
     def _start(self, name: str, trainer: Trainer) -> TrackerRun:
         # The ids belong to the folder and not to a checkpoint, which can start another run.
@@ -169,10 +173,3 @@ def _send(state: Connections, record: Mapping[str, Any], step: int) -> None:
     if values := {name: value for name, value in record.items() if name != "step"}:
         for run in state.runs or ():
             run.log(values, step)
-
-
-def _outcome_of(error: BaseException) -> Outcome:
-    if isinstance(error, SystemExit) and error.code in (0, None):
-        return "finished"
-    by_signal = isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128
-    return "interrupted" if by_signal or isinstance(error, KeyboardInterrupt) else "failed"

@@ -1,8 +1,10 @@
 """A run folder while one `train()` has it: the lock, train.log, the result, and failures."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,14 @@ from ..checkpoint.folders import saved_folders
 from ..config.errors import ConfigError
 from ..config.run_files import LOG
 from ..distributed.ranks import OutOfStep, Ranks
+from ..distributed.runtime import set_timeout
+from .activity import Sampler
 from .checkpoints import Warn, candidates_for, choose_checkpoint
 from .console import Console
 from .failures import Failure, FailureRelay, describe
 from .lock import locked
 from .result_file import ResultFile, Standing
+from .stalls import StallWatch, forget_stalls
 
 _LOOK_SECONDS = 0.25
 
@@ -27,6 +32,7 @@ class RunFolder:
         self._result = ResultFile(path, standing) if ranks.is_main else None
         self._relay, self._watching = FailureRelay(path), contextlib.ExitStack()
         self._next_look = 0.0
+        self.final_status = "failed"
 
     @contextlib.contextmanager
     def taken(self, resume: Any) -> Iterator[None]:
@@ -37,6 +43,7 @@ class RunFolder:
             def take() -> None:
                 cleanup.enter_context(locked(self._path))
                 self._relay.clear()
+                forget_stalls(self._path)
                 if resume is not None:
                     candidates_for(self._path, resume, self._redirected())
 
@@ -82,10 +89,26 @@ class RunFolder:
             self._result.note_saved(path, kind)
 
     def finish_result(self, status: str) -> None:
+        self.final_status = status
         if self._result is not None:
             self._result.finish(status)
 
     # Failures
+
+    def watched_for_stalls(
+        self, sampler: Sampler, stall_minutes: float | None, timeout_minutes: float
+    ) -> contextlib.AbstractContextManager[None]:
+        ranks = self._ranks
+        if ranks.size > 1:
+            # The backends' own limit names no rank, so it is only there in case this one fails.
+            set_timeout(timedelta(minutes=timeout_minutes + 1))
+        elif stall_minutes is None:
+            return contextlib.nullcontext()
+        limits = 60 * (stall_minutes or math.inf), 60 * timeout_minutes
+        watch = StallWatch(
+            self._path, ranks.rank, ranks.size, *limits, self._console.say, self._relay.first
+        )
+        return watch.watching(sampler)
 
     def peer_has_failed(self) -> bool:
         if self._ranks.size == 1 or time.monotonic() < self._next_look:
@@ -113,6 +136,7 @@ class RunFolder:
         """Returns the job's first failure, if that is another than this one."""
         first = self._first_failure(error)
         self._write_failure(first)
+        self._watching.close()  # this process is not stuck, and may have last things to do
         return first if first["message"] != str(error) else None
 
     def _write_failure(self, failure: Failure) -> None:

@@ -30,6 +30,17 @@ def _flag(request: str) -> Any:
     return property(lambda control: request in control.requests, write)
 
 
+class Ending(NamedTuple):
+    """How a call of `train()` has ended."""
+
+    status: str
+    """As in train_result.json: finished, stopped, diverged, interrupted or failed."""
+    error: BaseException | None
+    """What `train()` is about to raise."""
+    is_shared: bool
+    """All processes have come to the same end, so they can still `gather`."""
+
+
 class Control:
     """Flags that any callback on any process can set. Each is served after the current update."""
 
@@ -49,10 +60,26 @@ class Control:
     """End the run as its last update would."""
     should_pause: bool = _flag("pause")
     """Only save and stop, so that the resumed run equals one that never paused."""
+    allow_idle_epoch: bool = False
+    """This epoch's batches are skipped on purpose, so it is no error if it makes no update."""
 
     def __init__(self, agenda: Agenda | None = None) -> None:
         self.requests: set[str] = set()
         self._agenda = agenda
+        self._at_end: list[Callable[[Ending], object]] = []
+
+    def call_at_end(self, function: Callable[[Ending], object]) -> None:
+        """Call it once, however `train()` ends, when the last save and the result are written.
+
+        Of several, the one that was added last is called first.
+        """
+        self._at_end.append(function)
+
+    def _end(self, ending: Ending) -> None:
+        functions, self._at_end = self._at_end, []
+        with contextlib.ExitStack() as calls:  # all of them, even if one fails
+            for function in functions:
+                calls.callback(function, ending)
 
     @property
     def serving(self) -> str | None:
@@ -61,6 +88,11 @@ class Control:
         It is `None` during an evaluation that a callback started.
         """
         return self._agenda.serving if self._agenda else None
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the run has resumed and not yet ended, so that `load` takes it back."""
+        return self._agenda is not None and self._agenda.is_running
 
     @property
     def can_evaluate(self) -> bool:
@@ -78,7 +110,7 @@ class Control:
         return self._agenda is not None and self._agenda.epoch in (Epoch.OVER, Epoch.COUNTED)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in FLAGS and name not in ("requests", "_agenda"):
+        if name not in FLAGS and name not in ("allow_idle_epoch", "requests", "_agenda", "_at_end"):
             raise UserError(f"control has no flag {name!r}. {suggest(name, FLAGS)}")
         super().__setattr__(name, value)
 
@@ -119,6 +151,14 @@ class Inbox:
     def received(self) -> int:
         """The signal that has reached this rank, if any."""
         return self._signals.received
+
+    def announce_end(self, ending: Ending) -> None:
+        self.control._end(ending)
+
+    def take_idle_permit(self) -> bool:
+        """Whether a callback on this rank has allowed the epoch to make no update."""
+        allowed, self.control.allow_idle_epoch = self.control.allow_idle_epoch, False
+        return allowed
 
     def start_clock(self, minutes: float | None) -> None:
         self._snapshot_seconds = math.inf if minutes is None else 60 * minutes

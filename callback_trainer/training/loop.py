@@ -215,7 +215,9 @@ class Loop:
         self._serve(collected=True)
 
     def _note_end_of_data(self) -> None:
-        if self._state.global_step == self._state.epoch_start_step:
+        is_allowed = self._parts.inbox.take_idle_permit()
+        is_idle = self._state.global_step == self._state.epoch_start_step
+        if is_idle and not self._parts.ranks.any("an idle epoch", is_allowed):
             had_examples = self._parts.ranks.any("an idle epoch", self._source.samples_done > 0)
             self._source.rewind()  # for the next attempt
             cause = (

@@ -11,11 +11,13 @@ from ..config.errors import ConfigError
 from ..config.run_files import CONFIG, METRICS
 from ..distributed.ranks import OutOfStep
 from ..errors import TrainingError
+from ..run.activity import Sampler
 from ..run.checkpoints import relative_to_run, set_aside_later_saves
 from ..run.folder import RunFolder
 from ..run.result_file import Standing
 from . import checks, evaluation, saving
 from .checkpoints import check_storable
+from .control import Ending
 from .loop import Loop
 from .recording import write_record
 from .server import Interrupted
@@ -64,6 +66,8 @@ class Session:
         with (
             self.folder.taken(self._resume),
             parts.inbox.listening(self.folder.peer_has_failed),
+            self._watching_for_stalls(),
+            self._announcing_the_end(),
             self._recording_the_end(),
             self._until_the_end,
         ):
@@ -219,6 +223,31 @@ class Session:
         except Exception as error:
             parts.notices.warn(f"A save in the background failed too: {error}")
         parts.saver.free_memory()
+
+    def _watching_for_stalls(self) -> contextlib.AbstractContextManager[None]:
+        parts, stages = self._parts, self._trainer._callback_plan.stages
+
+        def counters() -> object:
+            return parts.state.global_step, parts.state.samples_seen, parts.fetcher.latest
+
+        return self.folder.watched_for_stalls(
+            Sampler(counters, [stage.method for stage in stages], has_peers=parts.ranks.size > 1),
+            setting(parts.config, "stall_minutes"),
+            setting(parts.config, "timeout_minutes"),
+        )
+
+    @contextlib.contextmanager
+    def _announcing_the_end(self) -> Iterator[None]:
+        error = None
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            is_shared = error is None or isinstance(error, Interrupted)
+            self._parts.inbox.announce_end(Ending(self.folder.final_status, error, is_shared))
+            del error  # its traceback refers to this frame
 
     @contextlib.contextmanager
     def _recording_the_end(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,9 +18,11 @@ EarlyStopping: {patience: 2, min_delta: 9}
 EMA: {decay: 0.7}
 GenerateSamples: {prompts: [1+1=], max_new_tokens: 3}
 LoRA: {rank: 2, dropout: 0.1}
+Mirror: {url: copy}
 Mixup: {alpha: 1}
 NaNGuard: {max_in_a_row: 3}
 PrecisionChecker: {format: md5}
+Rollback: {}
 TimeLimit: {hours: 1}
 Track: {}
 """)
@@ -44,11 +47,14 @@ def run(name, listed, model, folder, *callbacks, **settings):
         last = samples.read_text().splitlines()[-1:] if samples.exists() and not RANK else None
         return repr([weights(trainer).tolist(), state.log_history[-1]["eval_loss"], last])
     cls = type("Listing", (Regression,), {"callbacks": [listed]})
-    extra = [("pre-step", spoil)] * (name == "NaNGuard")
+    extra = [("pre-step", spoil)] if name in ("NaNGuard", "Rollback") else []
     trainer = hard_job(folder, *extra, *callbacks, cls=cls, **settings)
     trainer.train()
     found = outcome(trainer)
-    assert trainer.state.skipped_updates == (name == "NaNGuard" and trainer.global_step > 2)
+    if name == "Rollback":
+        assert Path(folder, "rollbacks.jsonl").exists() == (trainer.global_step > 2)
+    else:
+        assert trainer.state.skipped_updates == (name == "NaNGuard" and trainer.global_step > 2)
     return repr(
         [found["weights"], found["progress"], [r.get("eval_loss") for r in found["history"]]]
     )
@@ -57,8 +63,15 @@ def run(name, listed, model, folder, *callbacks, **settings):
 def check(name, model, strategy):
     listed, folder = build_callback({name: SPECS[name]}), f"{name}-{strategy}"
     whole = run(name, listed, model, f"{folder}-whole", strategy=strategy)
+    if name == "Mirror" and not RANK:  # a URL serves one run
+        shutil.rmtree("copy")
     run(name, listed, model, folder, at_step(2, ask("pause")), strategy=strategy)
+    if name == "Mirror":  # it resumes on another machine
+        folder += "-elsewhere"
     resumed = run(name, listed, model, folder, strategy=strategy)
+    if name == "Mirror" and not RANK:
+        assert "Fetched checkpoints/step-2" in Path(folder, "train.log").read_text()
+        shutil.rmtree("copy")
     return {"same": whole == resumed, "weights": whole.partition("]")[0]}
 
 

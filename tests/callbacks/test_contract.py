@@ -48,8 +48,11 @@ def test_what_each_process_writes(found, strategy):
 @pytest.mark.parametrize("name", sorted(BUILT_IN_CALLBACKS.keys() - {"PrecisionChecker"}))
 def test_one_that_was_passed_in_code_is_in_the_dumped_recipe(tiny, name):
     cls = getattr(callback_trainer, name)
-    given = cls(
-        **{"GenerateSamples": {"prompts": ["no"]}, "TimeLimit": {"seconds": 1e-4}}.get(name, {})
-    )
+    needed = {
+        "GenerateSamples": {"prompts": ["no"]},
+        "Mirror": {"url": "copy"},
+        "TimeLimit": {"seconds": 1e-4},
+    }
+    given = cls(**needed.get(name, {}))
     causal_lm(tiny, PAIRS, given).dump_config("dumped.yaml")
     assert vars(build_trainer("dumped.yaml").get_callback(cls)) == vars(given)
