@@ -16,13 +16,19 @@ from .timing import alternate, report, seconds
 WORDS, BATCH = 8000, 8
 
 
-def small_gpt2(folder):
-    vocabulary = {f"w{index}": index for index in range(WORDS)}
+def word_tokenizer(size):
+    """Its words are w0, w1 and so on, and the last of them ends a text."""
+    vocabulary = {f"w{index}": index for index in range(size)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w1"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="w7999"
-    ).save_pretrained(folder)
+    end = f"w{size - 1}"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=end, pad_token=end
+    )
+
+
+def small_gpt2(folder):
+    word_tokenizer(WORDS).save_pretrained(folder)
     ends = {"bos_token_id": WORDS - 1, "eos_token_id": WORDS - 1}
     config = transformers.GPT2Config(
         vocab_size=WORDS, n_positions=256, n_embd=128, n_layer=4, n_head=4, **ends

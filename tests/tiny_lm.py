@@ -75,8 +75,10 @@ def write_rows(rows, name="rows.jsonl"):
     return name
 
 
-def causal_lm(model, rows, *callbacks, **settings):
+def causal_lm(model, rows, *callbacks, given=None, **settings):
     recipe = {"trainer": "causal-lm", "model": model, "progress": False, "device": "cpu"}
     recipe |= {"save_at_end": False, "export_at_end": False, "learning_rate": 1e-2}
-    file = rows if isinstance(rows, str) else write_rows(rows)
-    return build_trainer(recipe | {"train_file": file} | settings, callbacks=callbacks)
+    file = write_rows(rows) if isinstance(rows, list) else rows
+    return build_trainer(
+        recipe | {"train_file": file} | settings, callbacks=callbacks, **given or {}
+    )

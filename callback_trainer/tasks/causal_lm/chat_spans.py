@@ -31,6 +31,7 @@ class Span(NamedTuple):
 def find_spans(template: Template, turns: Sequence[Turn]) -> tuple[str, dict[int, Span]]:
     """The chat as text, and for the index of each turn to learn, its characters."""
     text = template.render(turns)
+    template.check_spelling(turns, text)
     for place in _PLACES:
         chat = _MarkedChat(template, turns, place)
         if chat.unmarked() == text:

@@ -3,6 +3,7 @@
 All the logits of a batch are its largest tensor by far, and they never exist here.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 # Logits at a time. A GPU needs more to keep it busy.
-_CPU_CHUNK, _GPU_CHUNK = 128 * 49152, 2**28
+_CPU_CHUNK, _GPU_CHUNK = 2**23, 2**28
 _FEWEST_ROWS = 64
 
 
@@ -109,34 +110,35 @@ def _chunked(
     for_weight = torch.empty_like(weight, dtype=exact) if wanted[1] else None
     with torch.autocast(hidden.device.type, enabled=False):
         for rows, logits in _logits(hidden, weight, size):
-            logits, chosen = logits.to(exact), targets[rows, None]
-            logits.sub_(logits.amax(1, keepdim=True))
-            right = logits.gather(1, chosen)
-            total = logits.exp_().sum(1, keepdim=True)
-            losses[rows] = (total.log() - right)[:, 0]
+            logits, chosen = logits.to(exact), targets[None, rows]
+            logits.sub_(logits.amax(0))
+            right = logits.gather(0, chosen)
+            total = logits.exp_().sum(0, keepdim=True)
+            losses[rows] = (total.log() - right)[0]
             if not any(wanted):
                 continue
             # The softmax less the one-hot target, times `total`: dividing the narrow matrices
             # by that saves a pass over this wide one.
-            slopes = logits.scatter_add_(1, chosen, -total).to(dtype)
-            scale = 1 / total if factors is None else factors[rows] / total
+            slopes = logits.scatter_add_(0, chosen, -total).to(dtype)
+            scale = (1 if factors is None else factors[rows]) / total.T
             if for_hidden is not None:
-                for_hidden[rows] = (slopes @ weight) * scale
+                for_hidden[rows] = (weight.T @ slopes).T * scale
             if for_weight is not None:
-                _add_product(
-                    for_weight, slopes.T, (hidden[rows] * scale).to(dtype), rows.start == 0
-                )
+                _add_product(for_weight, slopes, (hidden[rows] * scale).to(dtype), rows.start == 0)
     return losses, for_hidden, for_weight
 
 
 def _logits(hidden: Tensor, weight: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
-    """Chunks of like size, in one buffer: fresh memory of this size is slow to get."""
-    count = -(-len(hidden) // size)
-    size = -(-len(hidden) // count)
-    buffer = hidden.new_empty(size, len(weight))
+    """Chunks of like size, with a column for each row, as that multiplies faster.
+
+    They share one buffer: fresh memory of this size is slow to get.
+    """
+    size = math.ceil(len(hidden) / math.ceil(len(hidden) / size))
+    buffer = hidden.new_empty(size * len(weight))
     for start in range(0, len(hidden), size):
         part = hidden[start : start + size]
-        yield slice(start, start + size), torch.mm(part, weight.T, out=buffer[: len(part)])
+        logits = buffer[: len(part) * len(weight)].view(len(weight), -1)
+        yield slice(start, start + size), torch.mm(weight, part.T, out=logits)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:

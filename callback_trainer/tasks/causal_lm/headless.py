@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...config.imports import import_extra
-
 Finish = Callable[[Tensor], Tensor] | None
+Then = Callable[[Tensor, Finish], Tensor]
 _Step = tuple[Any, tuple[Any, ...]]
 _PER_ELEMENT = ("mul", "div", "__truediv__", "__rmul__", "tanh", "float", "contiguous", "to")
 
@@ -39,9 +38,7 @@ def can_run_headless(model: Any) -> bool:
     )
 
 
-def run_headless(
-    model: Any, inputs: dict[str, Tensor], then: Callable[[Tensor, Finish], Tensor]
-) -> Tensor | None:
+def run_headless(model: Any, inputs: dict[str, Tensor], then: Then) -> Tensor | None:
     """What `then` makes of the head's input, or `None` if the loss is more than cross-entropy.
 
     `then` runs within the forward pass, where FSDP has the head's weight whole.
@@ -65,8 +62,8 @@ def run_headless(
         results.append((result, _changes(result)))
         return result
 
-    with contextlib.ExitStack() as patches, _replaced(base, "_loss_function", loss_function):
-        patches.enter_context(_replaced(head, "forward", keep_input))
+    with contextlib.ExitStack() as patches, replaced(base, "_loss_function", loss_function):
+        patches.enter_context(replaced(head, "forward", keep_input))
         loss: Tensor = model(**inputs, labels=tokens, use_cache=False).loss
     is_ours = len(results) == 1 and loss is results[0][0] and _changes(loss) == results[0][1]
     return loss if is_ours else None
@@ -108,7 +105,7 @@ def _replay(steps: tuple[_Step, ...]) -> Finish:
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = {name: vars(owner)[name]} if name in vars(owner) else {}
     vars(owner)[name] = value
     try:
@@ -116,20 +113,3 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del vars(owner)[name]
         vars(owner).update(before)
-
-
-@contextlib.contextmanager
-def known_packing(is_packed: bool) -> Iterator[list[Tensor]]:
-    """Tells transformers whether rows share sequences, for which it would wait for the device.
-
-    Yields the positions that it asked about. A model that does not ask lets rows see each other.
-    """
-    asked: list[Tensor] = []
-
-    def row_numbers(positions: Tensor) -> Tensor | None:
-        asked.append(positions)
-        return (positions == 0).cumsum(-1) if is_packed else None
-
-    masks = import_extra("transformers.masking_utils", "hf")
-    with _replaced(masks, "find_packed_sequence_indices", row_numbers):
-        yield asked

@@ -35,6 +35,12 @@ class HostBatch:
     def tokens(self, step: Pass) -> Tensor:
         return self.input_ids.flatten()[self.on_device(step.tokens)]
 
+    def positions_of(self, step: Pass) -> Tensor:
+        """On the host."""
+        if self.positions is None:
+            return step.tokens % self.labels.shape[1]
+        return self.positions.flatten()[step.tokens]
+
     def targets(self, indices: Tensor) -> Tensor:
         return self.on_device(self.labels.flatten()[indices])
 

@@ -1,26 +1,26 @@
 """The language-model loss, without the work and the memory that cannot change it.
 
 Logits are computed only where a label needs them, in chunks. Rows of unlike length go through
-the model in separate groups, each cut to its longest. Lengths come from the host's copy of the
-batch, so nothing is read back from the device.
+the model end to end or in separate groups, each cut to its longest. Lengths come from the host's
+copy of the batch, so nothing is read back from the device.
 """
 
 import functools
-import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data.batches import IGNORED_LABEL
 from ...randomness import random_state, set_random_state
 from .head import head_losses
-from .headless import Finish, base_of, can_run_headless, known_packing, run_headless
+from .headless import Finish, Then, base_of, can_run_headless, run_headless
 from .layout import HostBatch
-from .passes import Pass, Stretch, plan_passes, stretches_of
+from .packed_attention import RowMask, known_packing, only_attends
+from .passes import Pass, Stretch, end_to_end, plan_passes, stretches_of
 
 # What one more pass costs, in tokens. A GPU has idle time to fill first, and under FSDP each
 # pass gathers every weight again.
@@ -34,9 +34,8 @@ class LeanLoss:
         self.model, self._device, self._sharded = model, device, sharded
         self._cost = _CPU_PASS_COST if device.type == "cpu" else _GPU_PASS_COST
         self._is_headless = can_run_headless(model)
-        # A CPU does better with the rows taken out again, having no mask to work through.
-        self._keeps_packing = (sharded or device.type != "cpu") and _only_attends(base_of(model))
-        self._is_proven = False
+        self._rows_can_share = only_attends(base_of(model))
+        self._proven: set[bool] = set()
 
     def mean(self, batch: HostBatch) -> Tensor | None:
         """The model's own loss, or `None` if only the model can compute that."""
@@ -59,7 +58,7 @@ class LeanLoss:
         for step in self._plan(batch, trim=False):
             labels = torch.full((step.tokens.numel(),), IGNORED_LABEL)
             labels[step.places + 1] = batch.labels.flatten()[step.labels]
-            positions = batch.positions.flatten()[step.tokens]  # type: ignore[union-attr]
+            positions = batch.positions_of(step)
             mask = (positions == torch.arange(positions.shape[1])).cumprod(1)
             output = model(
                 input_ids=batch.tokens(step),
@@ -72,29 +71,41 @@ class LeanLoss:
 
     def _losses(self, batch: HostBatch, summed: bool) -> tuple[Tensor, Tensor] | None:
         """The losses or their sum, and the indices of their labels."""
-        before = None if self._is_proven else random_state(self._device)
         while self._is_headless and batch.count:
-            as_packed = batch.positions is not None and self._keeps_packing
-            as_packed = as_packed and not self._length_matters(batch)
-            if found := self._try(batch, summed, as_packed):
-                self._is_proven = True
+            passes, shares = self._choose_passes(batch)
+            before = None if shares in self._proven else random_state(self._device)
+            if found := self._try(batch, passes, shares, summed):
+                self._proven.add(shares)
                 return found
-            if as_packed:
-                self._keeps_packing = False
+            if shares:
+                self._rows_can_share = False
             else:
                 self._is_headless = False
             if before is not None:  # a resumed run tries again, and must draw the same dropout
                 set_random_state(before, self._device)
         return None
 
-    def _try(self, batch: HostBatch, summed: bool, as_packed: bool) -> tuple[Tensor, Tensor] | None:
-        base = base_of(self.model)
-        if as_packed:
-            width = batch.labels.shape[1]
+    def _choose_passes(self, batch: HostBatch) -> tuple[list[Pass], bool]:
+        """The passes, and whether rows share a sequence in them."""
+        trim = not self._length_matters(batch)
+        if not (trim and self._rows_can_share):
+            return self._plan(batch, trim), False
+        config, width = base_of(self.model).config.get_text_config(), batch.labels.shape[1]
+        if self._device.type == "cpu" and not self._sharded:
+            stretches = stretches_of(batch.labels, batch.positions, trim)
+            lengths = {stretch.length for stretch in stretches}
+            window = getattr(config, "sliding_window", None) or math.inf
+            if len(lengths) > 1 and max(lengths) < window and config._attn_implementation == "sdpa":
+                return [end_to_end(stretches, batch.labels)], True
+        elif batch.positions is not None:  # a GPU does best with one large call
             whole = [Stretch(sequence, 0, width) for sequence in range(len(batch.labels))]
-            passes = plan_passes(whole, batch.labels, _SHARDED_PASS_COST)
-        else:
-            passes = self._plan(batch, trim=not self._length_matters(batch))
+            return plan_passes(whole, batch.labels, _SHARDED_PASS_COST), True
+        return self._plan(batch, trim), False
+
+    def _try(
+        self, batch: HostBatch, passes: list[Pass], shares: bool, summed: bool
+    ) -> tuple[Tensor, Tensor] | None:
+        base = base_of(self.model)
         finishes: list[Finish] = []
 
         def losses(hidden: Tensor, indices: Tensor) -> Tensor:
@@ -108,18 +119,27 @@ class LeanLoss:
 
         parts = []
         for step in passes:
-            inputs = {"input_ids": batch.tokens(step)}
-            if as_packed:
-                inputs["position_ids"] = batch.on_device(batch.positions.flatten()[step.tokens])  # type: ignore[union-attr]
-            with known_packing(as_packed) as asked:
-                part = run_headless(self.model, inputs, functools.partial(labelled, step))
-            if part is None or (as_packed and not asked):
+            part = self._run(batch, step, shares, functools.partial(labelled, step))
+            if part is None:
                 return None
             parts.append(part)
         indices = torch.cat([step.labels for step in passes])
         if not self._sharded:  # once for all passes: each time costs a gradient of the head's size
             return losses(torch.cat(parts), indices), indices
         return torch.stack(parts).sum() if summed else torch.cat(parts), indices
+
+    def _run(self, batch: HostBatch, step: Pass, shares: bool, then: Then) -> Tensor | None:
+        inputs = {"input_ids": batch.tokens(step)}
+        if shares:
+            inputs["position_ids"] = batch.on_device(batch.positions_of(step))
+        if step.lengths:
+            mask = inputs["attention_mask"] = RowMask.for_rows(step.lengths)
+            result = run_headless(self.model, inputs, then)
+            layers = base_of(self.model).config.get_text_config().num_hidden_layers
+            return result if mask.uses >= layers and not mask.was_read else None
+        with known_packing(shares) as asked:
+            result = run_headless(self.model, inputs, then)
+        return result if asked or not shares else None
 
     def _plan(self, batch: HostBatch, trim: bool) -> list[Pass]:
         cost = self._cost
@@ -144,18 +164,6 @@ def _steady_length(config: Any) -> float:
         elif "dynamic" in kind:
             lengths.append(config.max_position_embeddings)
     return min(lengths)
-
-
-def _only_attends(base: Any) -> bool:
-    """Whether tokens meet in attention alone, where a mask can keep packed rows apart."""
-    kinds = set(getattr(base.config.get_text_config(), "layer_types", None) or ())
-    return (
-        kinds <= {"full_attention", "sliding_attention"}
-        and getattr(base, "_supports_attention_backend", False)
-        and not getattr(base, "_is_stateful", False)
-        and "position_ids" in inspect.signature(base.forward).parameters
-        and not any(isinstance(module, nn.Conv1d) for module in base.modules())
-    )
 
 
 def full_log_probabilities(model: Any, batch: Mapping[str, Tensor]) -> Tensor:

@@ -25,6 +25,8 @@ class Pass(NamedTuple):
     places: Tensor
     """Where in the flattened input a label is predicted."""
     labels: Tensor
+    lengths: Sequence[int] = ()
+    """Of the stretches, if they are laid end to end."""
 
 
 def stretches_of(labels: Tensor, positions: Tensor | None, trim: bool) -> list[Stretch]:
@@ -61,6 +63,14 @@ def plan_passes(stretches: Sequence[Stretch], labels: Tensor, pass_cost: float) 
     """Stretches of like length go together, padded with whatever follows them."""
     groups = group_by_length([stretch.length for stretch in stretches], pass_cost)
     return [_one_pass([stretches[index] for index in group], labels) for group in groups]
+
+
+def end_to_end(stretches: Sequence[Stretch], labels: Tensor) -> Pass:
+    """All stretches in one sequence, with no padding."""
+    padded, lengths = _one_pass(stretches, labels), [stretch.length for stretch in stretches]
+    is_real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).flatten()
+    places = is_real.cumsum(0)[padded.places] - 1
+    return Pass(padded.tokens.flatten()[is_real][None], places, padded.labels, lengths)
 
 
 def _one_pass(stretches: Sequence[Stretch], labels: Tensor) -> Pass:

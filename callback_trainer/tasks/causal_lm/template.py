@@ -99,6 +99,16 @@ class Template:
             list(map(self._spelling.spell, turns)), **options
         )
 
+    def check_spelling(self, turns: Sequence[Turn], text: str) -> None:
+        """Given a list or an object where it wants text, a template may print Python's form."""
+        if self._spelling.parts and re.search(r"""["']text["']""", self._probe([_turn("user", 0)])):
+            raise TypeError("it takes no parts")
+        calls = [call for turn in turns for call in turn.get("tool_calls", ())]
+        given = [call["function"]["arguments"] for call in calls]
+        quoted = "".join(turn["content"] for turn in turns)
+        if any(a and repr(a) in text and repr(a) not in quoted for a in given):
+            raise TypeError("it takes no object as a call's arguments")
+
     def prompt(self, turns: Sequence[Turn]) -> str:
         """All that the model is given when it is to answer `turns`."""
         prompted = self.render(turns, add_generation_prompt=True) if turns else ""
