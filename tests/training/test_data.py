@@ -117,3 +117,29 @@ def test_a_list_of_gpus_is_dealt_out_by_local_rank(monkeypatch):
     assert choose_device("cuda", 2) == torch.device("cuda", 1)
     with pytest.raises(ValueError, match="1 GPUs for 2 processes"):
         choose_device("cuda:1", 2)
+
+
+def test_a_batch_sampler_may_fill_one_list_again_and_again():
+    class Frugal:
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            batch = []
+            for start in (0, 2):
+                batch[:] = [start, start + 1]
+                yield batch
+
+    seen = []
+    note = "pre-step", lambda trainer, batch: seen.append(batch.tolist())
+    loader = data.DataLoader(floats(range(4)), batch_sampler=Frugal())
+    Linear(config(), model=Weight(), train_data=loader, callbacks=[note]).train()
+    assert seen == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_drop_last_is_for_training_alone(kind):
+    values = kind(floats(range(5)))
+    assert batches_seen(values, batch_size=2, drop_last=True) == [[0, 1], [2, 3]]
+    trainer = linear([1, 1], eval_data=floats(range(5)), batch_size=2, drop_last=True)
+    assert trainer.evaluate() == {"eval_loss": 2}

@@ -1,0 +1,150 @@
+"""Whatever is set on a trainer after it was built works, or is reported."""
+
+import pytest
+import torch
+from support import Linear, Weight, ask, at_step, config, floats, linear, net, regression, weights
+from torch.optim import SGD, Adam
+from torch.optim.lr_scheduler import ExponentialLR
+
+from callback_trainer import ConfigError, build_trainer
+
+
+def test_data_can_be_assigned_before_and_between_epochs():
+    def next_stage(trainer):
+        trainer.train_data = floats([100] * 3)
+
+    trainer = linear([1], ("post-epoch", next_stage), epochs=2, learning_rate=1)
+    trainer.train_data, trainer.eval_data = floats([5, 5]), floats([7])
+    state = trainer.train()
+    assert (trainer.model.w.item(), state.log_history[-1]["eval_loss"]) == (-310, 7)
+    with pytest.raises(ConfigError, match="Set it in pre-epoch"):
+        linear([1, 2], ("post-step", next_stage)).train()
+
+
+def test_a_constructor_may_keep_data_under_those_names_and_is_told_if_it_goes_unused(capsys):
+    class Keeping(Linear):
+        def __init__(self, config, train_data, **parts):
+            self.train_data = train_data
+            super().__init__(config, model=Weight(), train_data=train_data)
+            self.train_data, self.eval_data = train_data, {"of my own": 1}
+
+    assert linear([1], cls=Keeping).train().global_step == 1
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "sets self.eval_data in its constructor" in warning
+
+
+def test_an_optimizer_that_is_assigned_takes_over_the_schedule():
+    def replace(trainer):
+        trainer.optimizer = SGD(trainer.model.parameters(), lr=8)
+
+    trainer = linear([1] * 4, at_step(2, replace), scheduler="linear", learning_rate=1, log_every=1)
+    assert [record["learning_rate"] for record in trainer.train().log_history] == [1, 0.75, 4, 2]
+    assert trainer.model.w.item() == -7.75
+
+
+@pytest.mark.parametrize("event", ["pre-epoch", "post-epoch"])
+def test_a_run_whose_optimizer_was_replaced_resumes(event):
+    def job(run, *callbacks):
+        def replace(trainer):
+            if trainer.state.epoch == 1:
+                trainer.optimizer = Adam(trainer.model[3].parameters(), lr=0.1, fused=True)
+
+        settings = {"optimizer": "sgd", "scheduler": "cosine", "epochs": 3, "output_dir": run}
+        trainer = regression((event, replace), *callbacks, **settings)
+        trainer.train()
+        return trainer
+
+    for _ in range(9):
+        paused = job("paused", ("post-optimizer-step", ask("pause")))
+    assert isinstance(paused.optimizer, Adam) and torch.equal(
+        weights(paused), weights(job("whole"))
+    )
+
+
+def test_a_scheduler_of_ones_own_must_be_replaced_along_with_its_optimizer():
+    trainer = Linear(
+        config(batch_size=1),
+        model=Weight(),
+        train_data=floats([1, 1]),
+        scheduler=lambda optimizer: ExponentialLR(optimizer, 0.1),
+    )
+    trainer.optimizer = SGD(trainer.model.parameters(), lr=1)
+    with pytest.raises(ConfigError, match="assign a new trainer.scheduler"):
+        trainer.train()
+    trainer.scheduler = ExponentialLR(trainer.optimizer, 0.5)
+    trainer.train()
+    assert trainer.model.w.item() == -1.5
+
+
+def test_a_model_that_is_assigned_needs_its_optimizer():
+    trainer = regression()
+    trainer.model = other = net(seed=5)
+    with pytest.raises(ConfigError, match="not the final model's"):
+        trainer.train()
+    trainer.optimizer = SGD(other.parameters(), lr=0.1)
+    trainer.train()
+    loaded = regression()
+    loaded.load_weights(trainer.save())
+    assert torch.equal(weights(loaded), weights(other))
+    assert not torch.equal(weights(other), weights(net(seed=5)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("pre_step_callback", print, "no effect on an instance"),
+        ("post_log_callback", None, "no effect on an instance"),
+        ("pre_setp_callback", print, "Did you mean 'pre_step_callback'"),
+        ("post_step", print, "Did you mean 'post_step_callback'"),
+    ],
+)
+def test_a_callback_method_on_an_instance_is_reported_at_its_line(name, value, message):
+    trainer = linear([1])
+    trainer.post_process, trainer.done_callback, trainer.pre_step = print, print, 3
+    with pytest.warns(UserWarning, match=message) as caught:
+        setattr(trainer, name, value)
+    assert caught[0].filename == __file__
+
+
+def test_a_misspelt_callback_method_is_reported_in_the_constructor_too():
+    class Misspelt(Linear):
+        def post_init_callback(self):
+            self.pre_setp_callback = print
+
+    with pytest.warns(UserWarning, match="pre_step_callback"):
+        linear([1], cls=Misspelt)
+
+
+def factory(parameters):
+    return SGD(parameters, lr=0.5, weight_decay=0.1)
+
+
+@pytest.mark.parametrize(
+    "key", [{"learning_rate": 1e-3}, {"weight_decay": 0}, {"optimizer": "adamw"}]
+)
+def test_a_key_beside_a_factory_is_refused_even_at_its_default(key):
+    with pytest.raises(ConfigError, match=f"sets {next(iter(key))} to"):
+        Linear(key, model=Weight(), optimizer=factory)
+
+
+def test_a_dumped_recipe_sets_every_default_and_still_goes_with_its_factory():
+    Linear(model=Weight(), optimizer=factory).dump_config("dumped.yaml")
+    trainer = build_trainer("dumped.yaml", model=Weight(), optimizer=factory)
+    assert trainer.optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_keys_that_an_override_leaves_unused_or_that_change_too_late_are_reported(capsys):
+    class Own(Linear):
+        def create_optimizer(self):
+            return factory(self.model.parameters())
+
+        def create_scheduler(self):
+            return None
+
+        def post_step_callback(self):
+            self.config.weight_decay = 0.3
+
+    linear([1], cls=Own, learning_rate=0.2, scheduler="cosine").train()
+    printed = capsys.readouterr().err
+    assert "sets learning_rate to 0.2" in printed and "sets scheduler to cosine" in printed
+    assert "config.weight_decay was changed after" in printed
