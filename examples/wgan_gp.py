@@ -39,7 +39,8 @@ class WGAN(Trainer):
         }
 
     def active_optimizers(self):
-        is_generators_turn = self.current_update % (self.config.critic_updates + 1) == 0
+        cycle = self.config.critic_updates + 1
+        is_generators_turn = self.global_step % cycle == cycle - 1
         return ["generator" if is_generators_turn else "critic"]
 
     def loss(self, real):

@@ -103,12 +103,7 @@ def _fuses(parameter: nn.Parameter) -> bool:
 def _groups(model: nn.Module, parameters: list[nn.Parameter], config: TrainerConfig) -> list[Any]:
     if not setting(config, "no_decay"):
         return parameters
-    exempt = {
-        id(parameter)
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.dim() < 2 or name == "bias" or type(module).__name__.endswith("Norm")
-    }
+    exempt = _biases_and_norms(model)
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if id(p) not in exempt]},
         {"params": [p for p in parameters if id(p) in exempt], "weight_decay": 0.0},
@@ -116,11 +111,20 @@ def _groups(model: nn.Module, parameters: list[nn.Parameter], config: TrainerCon
     return [group for group in groups if group["params"]]
 
 
+def _biases_and_norms(model: nn.Module) -> set[int]:
+    return {
+        id(parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.dim() < 2 or name == "bias" or type(module).__name__.endswith("Norm")
+    }
+
+
 def _muon_and_adamw(
     model: nn.Module, parameters: list[nn.Parameter], config: TrainerConfig
 ) -> dict[str, Any]:
     at_the_ends = {id(p) for module in _embeddings_and_head(model) for p in module.parameters()}
-    hidden = {id(p) for p in parameters if p.dim() == 2} - at_the_ends
+    hidden = {id(p) for p in parameters if p.dim() == 2} - at_the_ends - _biases_and_norms(model)
     if not hidden:
         raise ConfigError(
             "Muon is for hidden matrices, and this model has none besides its embeddings and its "

@@ -214,7 +214,7 @@ class Optimizers:
         return self._steps.count > self._steps_before
 
     def need_closure(self) -> bool:
-        return any(each.needs_closure for each in self._stepping)
+        return any(each.needs_closure for each in self.by_name.values())
 
     def note_start_of_epoch(self) -> None:
         for each in self.by_name.values():

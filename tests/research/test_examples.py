@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 from support import ROOT, ask, at_step, weights
 
+from callback_trainer.config.imports import import_object
+
 QUIET = {"progress": False, "shuffle": False, "device": "cpu"}
 
 
 def example(name):
-    from callback_trainer.config.imports import import_object
-
     return lambda attribute: import_object(f"{ROOT}/examples/{name}.py:{attribute}")
 
 

@@ -114,10 +114,10 @@ def test_the_file_equals_the_history_whenever_something_is_logged():
 
     checks = [(event, compare) for event in ("post-log", "post-step", "pre-save", "post-train")]
     stopping = EarlyStopping(patience=1)
-    trainer = linear(
-        range(9), stopping, *checks, eval_data=floats([1]), eval_every=2, output_dir="run"
-    )
+    trainer = linear(range(9), stopping, eval_data=floats([1]), eval_every=2, output_dir="run")
     trainer.log(trainer.evaluate())
+    for check in checks:
+        trainer.add_callback(*check)
     trainer.train()
     trainer.log({"test_loss": 0.5})
     compare(trainer)
