@@ -53,7 +53,10 @@ class GRPO:
             attention_mask=torch.ones_like(prompts),
             max_new_tokens=self.max_new_tokens,
             pad_token_id=trainer.tokenizer.eos_token_id,
-            do_sample=True, temperature=1.0, top_k=0, top_p=1.0,
+            do_sample=True,
+            temperature=1.0,
+            top_k=0,
+            top_p=1.0,
         )
         for answer in tokens[:, len(prompt) :]:
             is_stop = torch.isin(answer, stops).long()

@@ -6,9 +6,11 @@ import peft
 import pytest
 import torch
 from tiny_lm import causal_lm, make_llama, random_model
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from callback_trainer import LoRA
 from callback_trainer.tasks.causal_lm import head
+from callback_trainer.tasks.causal_lm.activations import fewer_activations
 from callback_trainer.tasks.causal_lm.layout import HostBatch
 from callback_trainer.tasks.causal_lm.lean_loss import LeanLoss
 from callback_trainer.tasks.causal_lm.packing import best_fit
@@ -207,3 +209,23 @@ def test_no_tensor_holds_all_the_logits(llama):
     with Watch():
         trainer.loss(batch).backward()
     assert max(largest) == trainer.model.lm_head.weight.numel() < 300 * 9000
+
+
+def test_products_are_made_again_and_not_kept():
+    inputs, weight = torch.randn(2, 3, 4, requires_grad=True), torch.randn(5, 4, requires_grad=True)
+
+    def forward():
+        gate = torch.nn.functional.silu(inputs)
+        product = gate * inputs.sin()
+        loss = torch.nn.functional.linear(product, weight).square().sum()
+        return loss, [StorageWeakRef(tensor.untyped_storage()) for tensor in (gate, product)]
+
+    plain, kept = forward()
+    with fewer_activations():
+        (lean, freed), (spoilt, _) = forward(), forward()
+    assert [storage.expired() for storage in kept + freed] == [False, False, True, True]
+    found, expected = (torch.autograd.grad(loss, (inputs, weight)) for loss in (lean, plain))
+    assert all(map(torch.equal, found, expected))
+    weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        spoilt.backward()

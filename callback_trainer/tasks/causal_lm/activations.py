@@ -34,9 +34,9 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
     hooks = [getattr(node, f"_raw_saved_{name}").unpack_hook for name in inputs]
     if function is None or whole._version or any(hook is not _unpack for hook in hooks):
         return _kept(tensor)
-    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
     if tensor.dtype != whole.dtype or not whole.is_contiguous():
         return _kept(tensor)
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
 
     def again() -> Tensor:
         with torch.no_grad():

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 # Logits at a time. A GPU needs more to keep it busy.
-_CPU_CHUNK, _GPU_CHUNK = 2**23, 2**28
+_CPU_CHUNK, _GPU_CHUNK = 2**24, 2**28
 _FEWEST_ROWS = 64
 
 

@@ -5,6 +5,7 @@ the model end to end or in separate groups, each cut to its longest. Lengths com
 copy of the batch, so nothing is read back from the device.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from ...data.batches import IGNORED_LABEL
 from ...randomness import random_state, set_random_state
+from .activations import fewer_activations
 from .head import head_losses
 from .headless import Finish, Then, base_of, can_run_headless, run_headless
 from .layout import HostBatch
@@ -119,7 +121,9 @@ class LeanLoss:
 
         parts = []
         for step in passes:
-            part = self._run(batch, step, shares, functools.partial(labelled, step))
+            # FSDP frees weights behind autograd's back, so there it keeps what it would.
+            with contextlib.nullcontext() if self._sharded else fewer_activations():
+                part = self._run(batch, step, shares, functools.partial(labelled, step))
             if part is None:
                 return None
             parts.append(part)

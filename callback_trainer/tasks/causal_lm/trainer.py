@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from ...config.errors import ConfigError
 from ...core.wrapper import callback_wrapper
 from ...data.batches import IGNORED_LABEL
+from ...training.assignments import replaceable
 from ...training.trainer import Trainer
 from .checks import SettingChecks
 from .config import CausalLMConfig, stock_settings
@@ -46,9 +47,8 @@ class CausalLMTrainer(Trainer):
     """Whether perplexity means anything for this class's loss."""
     uses_chat = False
     """Whether any row was a chat."""
-    new_token_ids = range(0)
-    """The tokens that were added to the model's tokenizer."""
 
+    __new_token_ids = range(0)
     __loaded_tokens = sys.maxsize
     __corpus: Corpus | None = None
     __lean: LeanLoss | None = None
@@ -100,6 +100,11 @@ class CausalLMTrainer(Trainer):
         """`config.max_length`, or its default for this model."""
         return longest_sequence(stock_settings(self.config))
 
+    @replaceable
+    def new_token_ids(self) -> range:
+        """The tokens that were added to the model's tokenizer."""
+        return self.__new_token_ids
+
     def __prepared(self) -> Corpus:
         """The tokenizer and the datasets are made by whichever stage needs them first."""
         if self.__corpus is not None:
@@ -145,7 +150,7 @@ class CausalLMTrainer(Trainer):
         elif config.dtype != "float32" or config.model_options.keys() - hub_options(config):
             raise ConfigError("dtype and model_options are for loading, but a model was passed in.")
         known = min(self.__loaded_tokens, model.get_input_embeddings().num_embeddings)
-        self.new_token_ids = range(known, len(self.tokenizer))
+        self.__new_token_ids = range(known, len(self.tokenizer))
         prepare_model(model, config, len(self.tokenizer))
         stop_also_at(model, corpus.learnt_stops)
         return model
