@@ -17,14 +17,21 @@ _MAX_DEPTH = 4
 class Counted:
     """A batch whose number of examples is known, as the yardstick for what becomes of it."""
 
-    __slots__ = ("_shapes", "examples")
+    __slots__ = ("_copy", "_shapes", "_tensors", "examples")
 
     def __init__(self, batch: Any, examples: int | None) -> None:
         self.examples = guess_examples(batch) if examples is None else examples
-        self._shapes = _shapes_of(batch, self.examples)
+        # The usual flat batch is measured only if it changes. Others could change deep inside.
+        self._tensors = _flat_tensors(batch)
+        self._copy = batch.copy() if type(batch) in (dict, list) else batch
+        self._shapes = _shapes_of(batch, self.examples) if self._tensors is None else {}
 
     def examples_in(self, batch: Any) -> int:
         """The same number, unless the axes that had that length have changed it."""
+        if self._tensors is not None:
+            if _flat_tensors(batch) == self._tensors:
+                return self.examples
+            self._shapes = self._shapes or _shapes_of(self._copy, self.examples)
         before, now = self._shapes, _shapes_of(batch, self.examples, like=self._shapes)
         if now == before:
             return self.examples
@@ -58,6 +65,13 @@ def guess_examples(batch: Any) -> int:
     for shape in _shapes_of(batch, None).values():
         return shape[0]
     return len(batch) if isinstance(batch, _SEQUENCES) else 1
+
+
+def _flat_tensors(batch: Any) -> list[int] | None:
+    """The identities of its tensors, if it is one or holds nothing else."""
+    kind = type(batch)
+    items = batch.values() if kind is dict else batch if kind in _SEQUENCES else (batch,)
+    return [*map(id, items)] if {*map(type, items)} == {Tensor} else None
 
 
 def _shapes_of(batch: Any, examples: int | None, like: Shapes | None = None) -> Shapes:

@@ -82,9 +82,9 @@ class Fetcher:
         if batch is END:
             self.forget()
             return END
+        self._batch = batch = self.mover.move(batch)
         self.latest, self.is_last = Counted(batch, source.batch_samples), source.known_empty
-        self._batch = self.mover.move(batch)
-        return self._batch
+        return batch
 
     def examples_in(self, batch: Any) -> int:
         return guess_examples(batch) if self.latest is None else self.latest.examples_in(batch)
