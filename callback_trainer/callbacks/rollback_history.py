@@ -75,7 +75,7 @@ def read_retreats(run: Path) -> dict[int, Retreat]:
     """By number. Without a line that is damaged, the run meets its spike again."""
     retreats = {}
     for line in _lines(run):
-        with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError):
+        with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
             entry = json.loads(line)
             start, end = (
                 (int(entry[key]["epoch"]), int(entry[key]["example"]))

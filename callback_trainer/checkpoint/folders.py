@@ -125,7 +125,7 @@ def pin(run: Path, folders: Iterable[str]) -> None:
 def pinned(run: Path) -> list[str]:
     try:
         return [str(name) for name in json.loads((run / PINNED).read_bytes())]
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return []
 
 

@@ -32,6 +32,7 @@ T = TypeVar("T")
 @dataclasses.dataclass
 class Link:
     is_on: bool = True
+    synchroniser: Synchroniser | None = None
     copier: Copier | None = None
     goes_on_from: int | None = None
     """The step at which the run has just started or loaded. The copy may be ahead of it."""
@@ -76,9 +77,9 @@ class Mirror(PerTrainer[Link]):
             return
         if self._lacks_credentials:
             self._report(trainer, "This recipe hides credentials, so the store's own are used.")
+        trainer.control.call_at_end(functools.partial(self._finish, trainer))
         _on_main(trainer, functools.partial(self._fetch, trainer))
         link.goes_on_from = trainer.global_step
-        trainer.control.call_at_end(functools.partial(self._finish, trainer))
 
     def post_load_callback(self, trainer: Trainer) -> None:
         self.state_for(trainer).goes_on_from = trainer.global_step
@@ -98,10 +99,14 @@ class Mirror(PerTrainer[Link]):
             self._finish(trainer, Ending("stopped", None, is_shared=True))
 
     def _connect(self, trainer: Trainer) -> Synchroniser:
-        remote = RemoteRun(self._url, self._options)
-        if remote.is_at(trainer.run_folder):
-            raise ConfigError("That is the run folder itself. Name another place.")
-        return Synchroniser(trainer.run_folder, remote, functools.partial(self._report, trainer))
+        link = self.state_for(trainer)
+        if link.synchroniser is None:
+            remote = RemoteRun(self._url, self._options)
+            if remote.is_at(trainer.run_folder):
+                raise ConfigError("That is the run folder itself. Name another place.")
+            report = functools.partial(self._report, trainer)
+            link.synchroniser = Synchroniser(trainer.run_folder, remote, report)
+        return link.synchroniser
 
     def _report(self, trainer: Trainer, message: str, level: str = "WARNING") -> None:
         trainer.report(self._signed(message), level)
@@ -170,6 +175,7 @@ class Mirror(PerTrainer[Link]):
         def close() -> None:
             if copier is not None:
                 copier.close(wait=not isinstance(ending.error, KeyboardInterrupt))
+            link.synchroniser = None  # it refers to the trainer
 
         if ending.is_shared:
             _on_main(trainer, close)

@@ -21,7 +21,7 @@ from ..checkpoint.folders import (
     set_aside_if_foreign,
 )
 from ..checkpoint.manifest import Manifest, read_manifest, sync, verify
-from ..config.run_files import LOG, MIRROR_ID, RECORDS, replace_text
+from ..config.run_files import LOG, MIRROR_ID, RECORDS
 from .mirror_store import RemoteRun
 
 
@@ -45,17 +45,13 @@ class Wanted:
 class Synchroniser:
     def __init__(self, run: Path, remote: RemoteRun, report: Callable[[str, str], None]) -> None:
         self._run, self._remote, self._report = run, remote, report
+        self._owner: bytes | None = None  # remembered, in case the run folder is removed
 
     def look(self, may_resume: bool) -> dict[str, Manifest]:
         """The copies that this run can go on from. An empty run folder takes over their run."""
         copies = self._copies()
-        if copies and may_resume and not _resumable(self._local_manifests()):
-            if owner := self._remote.read(MIRROR_ID):
-                with writing(self._run / MIRROR_ID):
-                    (self._run / MIRROR_ID).write_bytes(owner)
-            else:  # someone has copied a run folder there
-                self._remote.write(MIRROR_ID, self._own_id())
-        self._check_owner(copies)
+        is_empty = not _resumable(self._local_manifests())
+        self._claim(copies, takes_over=may_resume and is_empty)
         return copies if may_resume else {}
 
     def fetch(self, copies: Mapping[str, Manifest]) -> None:
@@ -103,7 +99,7 @@ class Synchroniser:
     def go_back(self, step: int) -> None:
         """Later copies belong to a history that the run has left, and would pass for newest."""
         copies = self._copies()
-        self._check_owner(copies)
+        self._claim(copies)
         for name in _resumable(copies):
             if _step(name) > step:
                 self._report(f"The copy of {name} is now {self._remote.set_aside(name)}.", "INFO")
@@ -112,9 +108,7 @@ class Synchroniser:
         """One round. It can be cut short anywhere, and the next one makes up for it."""
         listed = self._remote.saved()
         copies = {name: found for name, found in listed.items() if found}
-        self._check_owner(copies)
-        if not copies:
-            self._remote.write(MIRROR_ID, self._own_id())
+        self._claim(copies)
         for name in listed.keys() - copies.keys():
             self._remote.discard_unfinished(name)
         local = self._local(wanted.elsewhere)
@@ -169,20 +163,24 @@ class Synchroniser:
                     found[name] = path, manifest
         return found
 
-    def _own_id(self) -> bytes:
-        file = self._run / MIRROR_ID
-        if not file.exists():
+    def _claim(self, copies: Mapping[str, Manifest], takes_over: bool = False) -> None:
+        """See that both places bear the same id, unless the store holds another run."""
+        file, theirs = self._run / MIRROR_ID, self._remote.read(MIRROR_ID)
+        ours = self._owner or (file.read_bytes() if file.exists() else None)
+        if copies and not takes_over and not (ours and ours == theirs):
+            shared = (copies.get(name) == found for name, found in self._local_manifests().items())
+            if not any(shared):
+                raise AnotherRun(
+                    f"It holds another run than {self._run}, with saves up to step "
+                    f"{max(map(_step, copies))}. To go on with that run, use an empty output_dir "
+                    "and `resume: auto`; to copy this one, choose another URL."
+                )
+        self._owner = (theirs if copies else ours) or secrets.token_hex(8).encode()
+        if self._owner != theirs:
+            self._remote.write(MIRROR_ID, self._owner)
+        if self._run.is_dir():
             with writing(file):
-                replace_text(file, secrets.token_hex(8))
-        return file.read_bytes()
-
-    def _check_owner(self, copies: Mapping[str, Manifest]) -> None:
-        if copies and self._remote.read(MIRROR_ID) != self._own_id():
-            raise AnotherRun(
-                f"It holds another run than {self._run}, with saves up to step "
-                f"{max(map(_step, copies))}. To go on with that run, use an empty output_dir and "
-                "`resume: auto`; to copy this one, choose another URL."
-            )
+                file.write_bytes(self._owner)
 
 
 def _joined(copied: bytes, own: bytes) -> bytes:

@@ -91,14 +91,19 @@ class Console:
         if self._file is None:
             self._unwritten = [*self._unwritten[-999:], line]
             return
-        with contextlib.suppress(OSError):  # a full disk is reported where it matters: at a save
+        # A full disk is reported where it matters, at a save. Another thread may close the file.
+        with contextlib.suppress(OSError, ValueError):
+            path = Path(self._file.name)
+            if not path.exists() and path.parent.is_dir():  # it was removed, or rotated away
+                removed, self._file = self._file, _open_log(path)
+                removed.close()
             self._file.write(line)
 
     @contextlib.contextmanager
     def logging_to(self, path: Path) -> Iterator[None]:
         """The user's own loguru messages go to the file too."""
         with writing(path):
-            file = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+            file = _open_log(path)
             file.writelines(self._unwritten)
         self._file, self._unwritten = file, []
         sink = logger.add(
@@ -110,7 +115,7 @@ class Console:
         try:
             yield
         finally:
-            self._file = None
+            file, self._file = self._file, None
             with contextlib.suppress(ValueError):  # the user has removed all sinks
                 logger.remove(sink)
             with contextlib.suppress(OSError):
@@ -155,6 +160,10 @@ class Console:
         if self._bar is not None and "loss" in record:
             self._bar.set_postfix_str(f"loss {_short(record['loss'])}", refresh=False)
         self.say(" | ".join(parts), routine=True)
+
+
+def _open_log(path: Path) -> TextIO:
+    return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
 
 
 def _short(value: Any) -> str:

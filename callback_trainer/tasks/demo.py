@@ -44,7 +44,9 @@ class PrintSample:
         with torch.no_grad():
             for _ in range(80):
                 logits = trainer.model(text[:, -trainer.config.context :])[:, -1]
-                text = torch.cat([text, (logits / 0.6).softmax(-1).multinomial(1)], dim=1)
+                text = torch.cat(
+                    [text, (logits / 0.6).nan_to_num().softmax(-1).multinomial(1)], dim=1
+                )
         trainer.report(f"sample: {bytes(text[0].tolist()).decode(errors='replace')!r}")
 
 

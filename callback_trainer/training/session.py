@@ -42,6 +42,7 @@ class Session:
         self._resume = parts.origin.resume_setting(parts.config.resume)
         self._source: Path | None = None
         self._first_step = 0
+        self._has_gone_back = False
         self._status = "stopped"
         self._at_end: Standing | None = None
         """Kept, since post-train may load an earlier checkpoint."""
@@ -118,6 +119,7 @@ class Session:
         """The files, the progress bar and the loop follow the parts, wherever those are."""
         parts = self._parts
         self._source = loaded or self._source
+        self._has_gone_back = loaded is not None
         self._first_step = min(self._first_step, parts.state.global_step)
         parts.optimizers.set_training(True)
         parts.ranks.on_main("the run's files", self._open_files)
@@ -278,7 +280,7 @@ class Session:
                 f"The run has diverged: at step {step} its weights are not finite. Lower "
                 "learning_rate, set max_grad_norm, or add the Rollback callback, and train again."
             )
-        elif self._status == "finished" and step == self._first_step:
+        elif self._status == "finished" and step == self._first_step and not self._has_gone_back:
             self._trainer.report(
                 f"This run has already finished, at step {step}, so train() made no update and "
                 "the model has that run's weights. To go on, raise epochs or max_steps; for a new "

@@ -20,11 +20,14 @@ from support import (
     records,
     result,
     steps_in,
+    wait_for,
 )
 
 from callback_trainer import CheckpointError, Mirror, build_trainer
 from callback_trainer.checkpoint.manifest import verify
+from callback_trainer.cli.rehearsal import rehearse
 from callback_trainer.config.credentials import hide_in_url
+from callback_trainer.config.recipes import Recipe
 from callback_trainer.integrations import mirror_copier
 
 
@@ -151,6 +154,25 @@ def test_another_runs_copy_is_never_touched():
     for settings in ({"run": "other"}, {"run": "fresh", "resume": False}):
         with pytest.raises(CheckpointError, match="holds another run.*step 4"):
             mirrored(keep_last=1, **settings).train()
+    assert steps_in("copy/checkpoints") == [2, 4]
+
+
+def test_a_run_that_has_lost_its_id_or_its_whole_folder_still_knows_its_copy():
+    def wipe_once_copied(trainer):
+        wait_for(lambda: Path("copy/checkpoints/step-6/manifest.json").exists())
+        Path("run").rename("gone")
+
+    train_until(4)
+    Path("run/mirror-id").unlink()
+    mirrored(at_step(7, wipe_once_copied)).train()
+    assert steps_in("copy/checkpoints") == [2, 4, 6, 8, 9]
+    assert "Finished" in Path("run/train.log").read_text()
+
+
+def test_a_rehearsal_leaves_the_store_alone():
+    train_until(4)
+    small = {"trainer": "demo", "batch_size": 1, "callbacks": [{"Mirror": {"url": "copy"}}]}
+    assert rehearse(Recipe.read(small), Path("scratch").absolute(), pause=True).crash == ""
     assert steps_in("copy/checkpoints") == [2, 4]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import signal
 import sys
@@ -89,6 +90,7 @@ def test_a_lost_mlflow_run_does_not_prevent_a_resume(mlflow, capsys):
     ("ending", "status"),
     [
         (lambda trainer: 1 / 0, "FAILED"),
+        (lambda trainer: trainer.model.w.data.fill_(math.nan), "FAILED"),
         (lambda trainer: sys.exit(3), "FAILED"),
         (lambda trainer: sys.exit(0), "FINISHED"),
         (lambda trainer: signal.raise_signal(signal.SIGTERM), "KILLED"),

@@ -8,7 +8,19 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import Regression, ask, at_step, config, net, points, regression
+from support import (
+    TESTS,
+    Regression,
+    ask,
+    at_step,
+    config,
+    net,
+    points,
+    python,
+    regression,
+    torchrun,
+    weights,
+)
 from tiny_lm import PAIRS, causal_lm
 from torch import nn
 
@@ -216,3 +228,13 @@ def test_what_the_next_start_would_draw_anew_is_stored(tiny):
         second.load(first.save(make.__name__))
         assert_same_state(first, second)
     assert not any("wte" in name for name in stored_weights("classifier"))
+
+
+@pytest.mark.slow
+def test_adapters_move_between_one_process_and_a_sharded_model(tiny):
+    trainer = adapted(tiny)
+    trainer.save("start")
+    python(*torchrun(2), TESTS / "checkpoint/sharded_adapters.py", tiny)
+    assert len([name for name in stored_weights("end") if "lora" not in name]) == 1
+    trainer.load("end")
+    assert torch.equal(weights(trainer), torch.load("weights-1.pt"))

@@ -55,6 +55,12 @@ def test_long_evaluations_and_saves_that_make_progress_are_no_stall():
     assert "Stalled" not in log()
 
 
+def test_a_run_that_diverges_says_so_in_status_and_exit_code(capsys):
+    settings = ["max_steps=2", "batch_size=1", "learning_rate=1e38", "eval_every=null"]
+    assert main(["demo", "output_dir=run", "warmup_steps=0", *settings]) == 1
+    assert "diverged (the weights are not finite" in status(capsys)
+
+
 def rank_of_job(rank, port, settings):
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     ranks = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
