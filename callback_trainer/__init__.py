@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .config.schema import TrainerConfig
     from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
     from .diagnostics.trace import trace_callbacks
+    from .distributed.filling import load_shards
     from .errors import TrainingError
     from .integrations.mirror import Mirror
     from .integrations.trackers import Track
@@ -63,6 +64,7 @@ _LAZY = {
     "config.recipes": ["build_trainer"],
     "config.schema": ["TrainerConfig"],
     "training.decorators": ["every", "main_process_only", "training_only"],
+    "distributed.filling": ["load_shards"],
     "errors": ["TrainingError"],
     "training.control": ["Control", "Ending"],
     "training.state": ["TrainerState"],
@@ -109,6 +111,7 @@ __all__ = [
     "build_trainer",
     "callback_wrapper",
     "every",
+    "load_shards",
     "main_process_only",
     "priority",
     "trace_callbacks",

@@ -21,10 +21,11 @@ from callback_trainer import Trainer, TrainerConfig
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 
 def config(**settings):
-    return TrainerConfig(**{"progress": False, "save_at_end": False, "device": "cpu", **settings})
+    return TrainerConfig(**{"progress": False, "save_at_end": False, "device": DEVICE, **settings})
 
 
 def net(dropout=0.0, seed=1):

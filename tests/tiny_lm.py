@@ -6,6 +6,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from support import DEVICE
 
 from callback_trainer import build_trainer
 
@@ -76,7 +77,7 @@ def write_rows(rows, name="rows.jsonl"):
 
 
 def causal_lm(model, rows, *callbacks, given=None, **settings):
-    recipe = {"trainer": "causal-lm", "model": model, "progress": False, "device": "cpu"}
+    recipe = {"trainer": "causal-lm", "model": model, "progress": False, "device": DEVICE}
     recipe |= {"save_at_end": False, "export_at_end": False, "learning_rate": 1e-2}
     file = write_rows(rows) if isinstance(rows, list) else rows
     return build_trainer(

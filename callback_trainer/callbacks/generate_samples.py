@@ -37,7 +37,7 @@ class GenerateSamples:
             raise ConfigError("GenerateSamples needs trainer.tokenizer, which causal-lm sets.")
 
     def post_save_callback(self, trainer: Trainer) -> None:
-        if trainer.rank and trainer.config.strategy != "fsdp":  # a sharded model needs every rank
+        if trainer.rank and not trainer.model_is_sharded:  # a sharded model needs every rank
             return
         trainer.model.eval()
         cells = [

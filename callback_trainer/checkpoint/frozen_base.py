@@ -106,7 +106,7 @@ class FrozenBase:
             return {}
         # By content, since an edit through `.data` leaves no other trace.
         own = [name for name in self._built if not self._is_as_built(name, state.get(name))]
-        changed = set().union(*self._ranks.gather("the frozen base", own))
+        changed = self._ranks.merge("the frozen base", own, lambda each: set().union(*each))
         return {name: found for name, found in self._built.items() if name not in changed}
 
     def _is_as_built(self, name: str, value: Any) -> bool:

@@ -118,10 +118,12 @@ class Checkpoint:
         device: torch.device,
         into: Mapping[str, torch.Tensor] | None = None,
         like: Mapping[str, torch.Tensor] | None = None,
+        devices: Mapping[str, torch.device] | None = None,
     ) -> Any:
         """Decode part of the state, reading its tensors.
 
         Those in `into` are filled in place. Those in `like` are sharded as that tensor is.
+        Those in `devices` go there, and the rest to `device` if they were on one when saved.
         """
         from .storage import load_tensors
 
@@ -134,6 +136,8 @@ class Checkpoint:
             load_tensors(filled, self.folder, self.index)
 
         def place(key: str, was_on_device: bool) -> torch.Tensor:
+            if devices and key in devices:
+                return targets[key].to(devices[key])
             return targets[key].to(device) if was_on_device and key not in into else targets[key]
 
         return decode(encoded, place)

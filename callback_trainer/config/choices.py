@@ -12,8 +12,10 @@ LATER_KEYS = (
     "eval_batch_size",
     "load_best_at_end",
     "no_decay",
+    "shard_size",
     "snapshot_minutes",
     "stall_minutes",
+    "tensor_parallel",
     "timeout_minutes",
     "warmup_ratio",
 )

@@ -89,6 +89,10 @@ class TrainerConfig(Settings):
     """Compile the model: true, or the name of a `torch.compile` backend."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """Keep the whole model on each process, or shard it. With one process they are the same."""
+    shard_size: Positive | None = None
+    """Under `fsdp`, shard within groups of so many processes, and replicate across the groups."""
+    tensor_parallel: Positive = 1
+    """Split layers over groups of so many processes, each of which works on one batch."""
 
     log_every: Interval = 50
     """When to log: a count of updates, `epoch`, or `null` for never."""

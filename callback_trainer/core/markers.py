@@ -44,6 +44,12 @@ def priority(value: float) -> Callable[[F], F]:
     return mark
 
 
+def only_watches(function: F) -> F:
+    """For a built-in callback that neither skips nor calls the model, so ranks need not meet."""
+    vars(function)["__callback_only_watches__"] = True
+    return function
+
+
 def check_priority(value: object) -> None:
     if not isinstance(value, int | float) or value != value:
         raise CallbackError(f"A priority is a number, as in @priority(-1), not {value!r}.")

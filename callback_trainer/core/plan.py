@@ -48,6 +48,8 @@ class Plan:
     probes: tuple[Probe, ...] = ()
     calls: dict[str, Call] = field(init=False)
     events_in_use: frozenset[str] = field(init=False)
+    events_that_may_act: frozenset[str] = field(init=False)
+    """Those with a callback that is not marked `only_watches`."""
 
     def __post_init__(self) -> None:
         with lock:
@@ -83,10 +85,10 @@ class Plan:
     def compile(self) -> None:
         # A wrapper that is not listed calls its body too, but a miss costs more than a call.
         calls = {w.key: w.body for s in self.stages for w in all_wrappings(self.cls, s.method)}
-        in_use: set[str] = set()
+        used: list[Callback] = []
         for stage in self.stages:
             bindings = self.bindings(stage)
-            in_use.update(binding.callback.event for binding in bindings)
+            used += [binding.callback for binding in bindings]
             # An override that declares a second name is enclosed by both sets of events.
             body = calls.get(stage.wrapping.key, stage.wrapping.body)
             if stage.name == "init":
@@ -95,7 +97,10 @@ class Plan:
                 calls[POST_INIT] = self._chain(stage, posts, lambda *args, **kwargs: None)
                 bindings = [b for b in bindings if b.callback.kind != "post"]
             calls[stage.wrapping.key] = self._guarded(stage, bindings, body)
-        self.calls, self.events_in_use = calls, frozenset(in_use)
+        self.calls, self.events_in_use = calls, frozenset(callback.event for callback in used)
+        self.events_that_may_act = frozenset(
+            c.event for c in used if not hasattr(c.function, "__callback_only_watches__")
+        )
 
     def _chain(
         self,

@@ -1,5 +1,7 @@
 """Batches of any nesting: stacking them, moving them to the device, and finding labels."""
 
+import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,20 @@ IGNORED_LABEL = -100
 MAPPINGS = (dict, Mapping)  # the first is the quicker test
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory leaves the host free to go on."""
+    if device.type != "cuda" or tensor.layout is not torch.strided:
+        return tensor.to(device)
+    pinned: Tensor = pinnable(tensor).pin_memory()
+    return pinned.to(device, non_blocking=True)
+
+
+def pinnable(item: Any) -> Any:
+    """torch cannot pin what `expand()` has made."""
+    is_expanded = isinstance(item, Tensor) and item.layout is torch.strided and 0 in item.stride()
+    return item.contiguous() if is_expanded else item
+
+
 class Mover:
     """Moves batches to the device, and remembers the host's copy of the latest."""
 
@@ -20,19 +36,24 @@ class Mover:
         self._device, self._stays = device, device.type == "cpu"
         self._originals: dict[int, tuple[Tensor, int, Tensor]] = {}
 
-    def move(self, batch: Any) -> Any:
+    def move(self, batch: Any, pin: bool = False) -> Any:
         if self._stays:
             return batch
         self._originals = {}
-        return map_tensors(self._move, batch)
+        move = functools.partial(self._move, pin=pin)
+        moved = map_tensors(move, batch)
+        if moved is batch and not hasattr(batch, "to") and getattr(batch, "__dict__", None):
+            moved = copy.copy(batch)  # a class of the user's
+            vars(moved).update(map_tensors(move, vars(batch)))
+        return moved
 
-    def _move(self, item: Any) -> Any:
+    def _move(self, item: Any, pin: bool) -> Any:
         if not isinstance(item, Tensor) or not item.is_cpu:
-            return item.to(self._device)
-        # Only a copy from pinned memory leaves the host free to go on.
-        pinned = self._device.type == "cuda" and item.layout is torch.strided
-        source = item.contiguous() if pinned and 0 in item.stride() else item  # from expand()
-        moved = (source.pin_memory() if pinned else item).to(self._device, non_blocking=pinned)
+            moved = item.to(self._device)
+            return item if moved is None else moved
+        lacks_dtype = self._device.type == "mps" and item.dtype is torch.float64
+        source = item.float() if lacks_dtype else item
+        moved = to_device(source, self._device) if pin else source.to(self._device)
         if not moved.is_inference():  # those keep no count of their changes
             self._originals[id(moved)] = moved, moved._version, item
         return moved

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from ..config.errors import ConfigError
 from ..distributed.ranks import Ranks
 from ..randomness import derive_seed, random_state, same_random_state, seeded
-from .batches import quick_collate
+from .batches import quick_collate, to_device
 from .order import Batches, Order
 from .source import END, DataSource
 from .workers import SeededKeys, worker_loader
@@ -88,7 +88,11 @@ class IndexedSource(DataSource):
                 else {"sampler": self._jobs, "batch_size": None}
             )
             self._workers = worker_loader(
-                self.loader, self.seed, persistent_workers=self.loader.persistent_workers, **order
+                self.loader,
+                self.seed,
+                self.loader.collate_fn,
+                persistent_workers=self.loader.persistent_workers,
+                **order,
             )
         self._from_workers = iter(self._workers)
 
@@ -138,7 +142,13 @@ class IndexedSource(DataSource):
         assert self._tensors is not None
         dataset, subset = self._tensors
         rows = rows if subset is None else subset[rows]
-        return [t.index_select(0, rows) if t.is_cpu else t[rows] for t in dataset.tensors]
+        return [
+            t.index_select(0, rows if t.is_cpu else to_device(rows, t.device))
+            for t in dataset.tensors
+        ]
+
+    def batches_ahead(self) -> int:
+        return len(range(self._next, self._count, self.ranks.data_size))
 
     def commit(self, batches: int) -> None:
         self._done += batches

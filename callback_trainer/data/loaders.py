@@ -51,7 +51,7 @@ class PlainIterable(IterableDataset[Any]):
 
 
 def make_loader(
-    data: Any, split: str, config: TrainerConfig, seed: int, collate_fn: Any
+    data: Any, split: str, config: TrainerConfig, seed: int, collate_fn: Any, pin_memory: bool
 ) -> DataLoader[Any]:
     if isinstance(data, DataLoader):
         if collate_fn is not None and collate_fn is not data.collate_fn and split == "train":
@@ -90,6 +90,7 @@ def make_loader(
         sampler=sampler,
         num_workers=config.num_workers,
         collate_fn=collate_fn,
+        pin_memory=pin_memory,
     )
 
 

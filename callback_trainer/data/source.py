@@ -52,6 +52,10 @@ class DataSource(ABC):
     def rewind(self) -> None:
         """Leave this epoch, so that `open` starts one from its beginning."""
 
+    def batches_ahead(self) -> int:
+        """How many more batches this rank is sure to get in this epoch."""
+        return 0
+
     def end_epoch(self) -> None:
         self.rewind()
 

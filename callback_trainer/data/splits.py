@@ -82,7 +82,7 @@ class Fetcher:
         if batch is END:
             self.forget()
             return END
-        self._batch = batch = self.mover.move(batch)
+        self._batch = batch = self.mover.move(batch, source.loader.pin_memory)
         self.latest, self.is_last = Counted(batch, source.batch_samples), source.known_empty
         return batch
 

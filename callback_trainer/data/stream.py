@@ -109,9 +109,12 @@ class StreamSource(DataSource):
         source, loader = self._source, self.loader
         if self._has_workers:
             source = worker_loader(
-                loader, seed, batch_size=loader.batch_size, drop_last=loader.drop_last
+                loader,
+                seed,
+                _Counting(loader),
+                batch_size=loader.batch_size,
+                drop_last=loader.drop_last,
             )
-            source.collate_fn = _Counting(loader)
         with seeded(seed):
             self._items, self._offset = iter(source), offset
 

@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..randomness import seed_host
+from ..tensors import map_tensors
+from .batches import pinnable
 
 
 class SeededKeys:
@@ -27,13 +29,16 @@ def _seed_and_return(seed: int, keys: Any) -> Any:
     return keys
 
 
-def worker_loader(loader: DataLoader[Any], seed: int, **order: Any) -> DataLoader[Any]:
+def worker_loader(
+    loader: DataLoader[Any], seed: int, collate_fn: Any, **order: Any
+) -> DataLoader[Any]:
     """A loader with the dataset and the workers of `loader`, in the given order."""
+    pins = loader.pin_memory and torch.cuda.is_initialized()
     return DataLoader(
         loader.dataset,
         num_workers=loader.num_workers,
-        collate_fn=loader.collate_fn,
-        pin_memory=torch.cuda.is_initialized(),
+        collate_fn=functools.partial(_collate_for_pinning, collate_fn) if pins else collate_fn,
+        pin_memory=pins,
         timeout=loader.timeout,
         worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
@@ -41,6 +46,10 @@ def worker_loader(loader: DataLoader[Any], seed: int, **order: Any) -> DataLoade
         prefetch_factor=loader.prefetch_factor,
         **order,
     )
+
+
+def _collate_for_pinning(collate_fn: Any, samples: Any) -> Any:
+    return map_tensors(pinnable, collate_fn(samples))
 
 
 def _start_worker(user_init: Any, worker: int) -> None:

@@ -21,7 +21,9 @@ def all_gather(tensor: Tensor, ranks: Ranks, gradient_unit: Callable[[], float])
 def all_gather_in_evaluation(tensor: Tensor, ranks: Ranks) -> Tensor:
     """Without gradients. Ranks that have no batch left answer from `finish_gathering`."""
     parts = ranks.gather(_WHILE_EVALUATING, tensor.detach().to("cpu", copy=True))
-    return torch.cat([part for part in parts if part is not None]).to(tensor.device)
+    return torch.cat([part for part in parts[:: ranks.tensor_size] if part is not None]).to(
+        tensor.device
+    )
 
 
 def finish_gathering(ranks: Ranks) -> None:
@@ -48,7 +50,8 @@ class _AllGather(torch.autograd.Function):
         padded[: len(tensor)] = tensor
         parts = [torch.empty_like(padded) for _ in rows]
         dist.all_gather(parts, padded)
-        return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+        trimmed = [part[:count] for part, count in zip(parts, rows, strict=True)]
+        return torch.cat(trimmed[:: ranks.tensor_size])  # a tensor group has one batch
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
@@ -57,4 +60,6 @@ class _AllGather(torch.autograd.Function):
         share = units[ctx.ranks.rank] / max(units)
         total = (grads[0] * share).contiguous()
         dist.all_reduce(total)
-        return total.split(ctx.rows)[ctx.ranks.rank] / share, None, None, None
+        copies = ctx.ranks.tensor_size
+        own = total.split(ctx.rows[::copies])[ctx.ranks.data_rank]
+        return own / (share * copies), None, None, None

@@ -72,18 +72,19 @@ class Lockstep:
         _, meeting = self._wait_for_turn(Wish(weight=weight, offer=batches), [passes])
         if meeting.offer.min and meeting.weight.max and meeting.rest[0].is_unanimous:
             self._make_room(meeting.weight.max)
-            self._agree_on(int(meeting.offer.min))
             self._passes_promised, self._passes_run = passes, 0
+            self._agree_on(int(meeting.offer.min))
 
     def _agree_on(self, batches: int) -> None:
         # The root's weights are needed again as soon as the forward pass ends. They may stay
         # gathered only where a backward pass is sure to follow and put them away.
-        self._model.set_reshard_after_forward(not batches, recurse=False)
+        stays_gathered = batches and self._passes_promised == 1
+        self._model.set_reshard_after_forward(not stays_gathered, recurse=False)
         self._agreed = batches
 
     def _refuse_broken_promise(self) -> None:
         raise TrainingError(
-            f"passes_per_batch() gave {self._passes_promised}, but this batch has taken "
+            f"model_calls_per_batch() gave {self._passes_promised}, but this batch has taken "
             f"{self._passes_run}. Let it return None if the number of the model's calls varies."
         )
 
@@ -110,8 +111,11 @@ class Lockstep:
         if not self._agreed:
             map_tensors(keep, output)
 
-    def forget_outputs(self) -> None:
+    def end_window(self) -> None:
         self._outputs = []
+        if self._agreed:  # an error has cut the agreed batches short
+            self._agree_on(0)
+            self._model.reshard()
 
     def join_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         """The loss to go back from, or None if the batch does not count and has been dealt with."""
@@ -136,9 +140,6 @@ class Lockstep:
 
     def _wait_for_turn(self, wanted: Wish, values: Sequence[float] = ()) -> tuple[Wish, _Meeting]:
         """Stand in for others' passes until this rank's wish is next."""
-        if self._agreed:  # an error or a callback has cut the agreed batches short
-            self._agree_on(0)
-            self._model.reshard()
         while True:
             wish, passing = self._group.settle(wanted) if self._group else (wanted, [])
             if meeting := self._take_part(wish, passing, values):

@@ -76,14 +76,15 @@ class Overlap:
         return reducer(loss)  # type: ignore[no-any-return]
 
     def _build(self) -> nn.Module:
-        return nn.parallel.DistributedDataParallel(
-            _Shell([node.variable for node in self._nodes]),
-            init_sync=False,
-            gradient_as_bucket_view=True,
-            # None is unused. But without this, DDP regroups its buckets after the first pass,
-            # and a resumed run would add in another order than an unbroken one.
-            find_unused_parameters=True,
+        shell = _Shell([node.variable for node in reversed(self._nodes)])
+        ddp = nn.parallel.DistributedDataParallel(
+            shell, init_sync=False, gradient_as_bucket_view=True
         )
+        # DDP would regroup its buckets after the first pass, so a resumed run would add in
+        # another order than an unbroken one. It does so only once: now, last parameters first.
+        ddp.reducer._push_all_rebuilt_params()
+        ddp.reducer._rebuild_buckets()
+        return ddp
 
     def finish(self) -> None:
         self._at_work = False

@@ -1,17 +1,31 @@
 """The steps of placing a model that all strategies share."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..config.errors import ConfigError
 from .buckets import follow_main
 from .buffers import SharedBuffers
 from .ranks import Ranks, checksum
+from .shards import local, region
 from .stored import StoredParameter
+
+
+class MakeRoom(Protocol):
+    def __call__(self, weight: float, may_rescale: bool) -> None:
+        """Set the window's reference weight, or with `may_rescale` raise it, for such a batch."""
+
+
+class Placing(NamedTuple):
+    """What a strategy calls. It may keep `make_room`."""
+
+    parallelize: Callable[[nn.Module, Any], object]
+    init_weights: Callable[[nn.Module], object]
+    make_room: MakeRoom
 
 
 def start_equal(model: nn.Module, ranks: Ranks, device: torch.device) -> None:
@@ -37,11 +51,28 @@ def start_equal(model: nn.Module, ranks: Ranks, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def optimizer_following(model: nn.Module, given: Any) -> Iterator[None]:
-    """Placing may make new parameters, which optimizers that were passed in must follow."""
+    """Optimizers that were passed in follow their parameters, with any state that they have."""
     before = dict(model.named_parameters())
     yield
     now = dict(model.named_parameters(remove_duplicate=False))
     after = {id(old): now[name] for name, old in before.items()}
     for optimizer in given.values() if isinstance(given, Mapping) else [given]:
         for group in () if callable(optimizer) else getattr(optimizer, "param_groups", ()):
-            group["params"][:] = [after.get(id(p), p) for p in group["params"]]
+            for index, old in enumerate(group["params"]):
+                new = group["params"][index] = after.get(id(old), old)
+                if old in optimizer.state:
+                    state = optimizer.state.pop(old)
+                    optimizer.state[new] = {k: _beside(new, k, v, group) for k, v in state.items()}
+
+
+def _beside(parameter: Tensor, key: str, value: Any, group: dict[str, Any]) -> Any:
+    """A piece of an optimizer's state, on the parameter's device and sharded as that is."""
+    if not isinstance(value, Tensor):
+        return value
+    if key == "step" and not (group.get("fused") or group.get("capturable")):
+        return value  # torch counts on the host, where reading it costs nothing
+    if local(parameter) is parameter or value.shape != parameter.shape:
+        return value.to(parameter.device)
+    sharded = torch.empty_like(parameter, dtype=value.dtype)
+    local(sharded).copy_(value[region(parameter)])
+    return sharded

@@ -1,5 +1,6 @@
 """How the processes of a job agree on things, without touching the device."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from ..core.errors import UserError
 T = TypeVar("T")
 R = TypeVar("R")
 _WIDTH = 24
+_MOST_VALUES = 16  # the rest is for the place and the mediator
 _FEW = 8
 """Up to this many ranks send each other their numbers directly, which takes one round."""
 _CALL_EVERYWHERE = (
@@ -106,6 +108,8 @@ class Ranks:
 
         `advice` says what to do if some ranks are somewhere else.
         """
+        if len(values) > _MOST_VALUES:
+            raise UserError(f"A meeting carries {_MOST_VALUES} numbers at most. Use gather().")
         if self.size == 1:
             return [Tally(value, value, value) for value in values]
         where, *tallies = (self.mediator or self.meet)([checksum(place), *values])
@@ -146,17 +150,24 @@ class Ranks:
         return self._share(lambda: combine(values))
 
     def on_each(self, place: str, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. A `UserError` on one rank is raised on all."""
+        """Every rank's result, on the main process. A `UserError` on one rank is raised on all."""
+        if self.size == 1:
+            return [work()]
+        results: list[T] = []
+
+        def keep(outcomes: list[Any]) -> None:
+            if errors := [outcome for outcome in outcomes if isinstance(outcome, UserError)]:
+                raise errors[0]
+            results.extend(outcomes)
+
         try:
-            outcome: Any = work()
+            outcome = work()
         except UserError as error:
-            self.gather(place, error)
+            with contextlib.suppress(UserError):
+                self.merge(place, error, keep)
             raise
-        outcomes = self.gather(place, outcome)
-        for other in outcomes:
-            if isinstance(other, UserError):
-                raise other
-        return outcomes
+        self.merge(place, outcome, keep)
+        return results
 
     def on_main(self, place: str, work: Callable[[], T]) -> T:
         """The result of doing `work` on the main process alone."""

@@ -4,7 +4,7 @@ Where all ranks end a window alike, torch's `DistributedDataParallel` does that 
 backward pass. Otherwise it happens when the window closes, so ranks are free until then.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from .buckets import buckets, follow_main, split
 from .buffers import SharedBuffers
 from .filling import allocate, named_tensors, refuse_unfilled
 from .overlap import Overlap
-from .placement import optimizer_following, start_equal
+from .placement import Placing, optimizer_following, start_equal
 from .ranks import Ranks, checksum
 from .shards import local
-from .sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm
+from .sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm, refuse_unequal_batches
 
 _NO_GRADIENT, _DENSE, _SPARSE = range(3)
 
@@ -27,7 +27,7 @@ class Replicated:
     """Also serves a single process, for which there is nothing to send."""
 
     is_sharded = False
-    watches_batches = False
+    may_rescale = True
 
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
         self._ranks, self._device = ranks, device
@@ -36,21 +36,14 @@ class Replicated:
         self._is_overlapped = False
         self._guard: SyncBatchNormGuard | None = None
 
-    def place(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        make_room: Callable[[float], None],
-        parallelize: Any = None,
-        init_weights: Any = None,
-    ) -> None:
-        ranks = self._ranks
+    def place(self, model: nn.Module, optimizer: Any, hooks: Placing) -> None:
+        ranks, self._model = self._ranks, model
         start_equal(model, ranks, self._device)
         with optimizer_following(model, optimizer):
             empty = allocate(model, {}, self._device)
             model.to(self._device)
         if empty:
-            init_weights(model)
+            hooks.init_weights(model)
             ranks.on_each("weights from the meta device", lambda: refuse_unfilled(model, empty))
         if ranks.size > 1:
             follow_main([tensor for name, tensor in named_tensors(model) if name in empty], ranks)
@@ -58,18 +51,14 @@ class Replicated:
             if has_sync_batch_norm(model):
                 self._guard = SyncBatchNormGuard(model, ranks)
 
+    def check_batches(self, count: int | None) -> None:
+        refuse_unequal_batches(self._model, count, self._ranks)
+
     def share_skip(self, skips: bool) -> bool:
         return skips
 
     def offer(self, weight: float, batches: int, passes: int) -> None:
         """Ranks do not meet before their passes in any case."""
-
-    def join_backward(self, weight: float) -> Tensor | None:
-        self.before_backward(torch.zeros(()), weight)
-        return None
-
-    def gradient_layout(self, parameters: Sequence[Tensor]) -> list[int]:
-        return list(repr(self.layouts(parameters)).encode())
 
     def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         if self._guard is not None:
@@ -84,23 +73,23 @@ class Replicated:
         return self._overlap.attach(loss)
 
     def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
-        self._is_overlapped = False
         return checksum(_kinds_of_gradients(parameters)), self._buffers.layout()
 
-    def combine(self, parameters: Sequence[Tensor], factor: float, same_layout: bool) -> None:
+    def combine(self, parameters: Sequence[Tensor], factor: float, alike: Sequence[bool]) -> None:
         if self._ranks.size == 1:
             return scale_gradients(parameters, factor)
-        same_gradients = same_buffers = same_layout
+        same_gradients, same_buffers = alike
         if self._is_overlapped:
             self._overlap.finish()
         else:
             self._sum_gradients(parameters, factor, same_gradients)
         self._buffers.share(same_buffers)
+        self.end_window()  # its passes may be run again
+
+    def end_window(self) -> None:
+        self._is_overlapped = False
         if self._guard is not None:
             self._guard.after_window()
-
-    def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        return torch.nn.utils.get_total_norm(gradients)
 
     def _sum_gradients(self, parameters: Sequence[Tensor], factor: float, alike: bool) -> None:
         kinds = _kinds_of_gradients(parameters)

@@ -178,6 +178,12 @@ def _disconnect() -> None:
     time.sleep(0.1)
 
 
+def wait_for_device(device: torch.device) -> None:
+    """Before reading a clock: the host runs ahead of the work that it has queued."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+
+
 def peak_memory_mb(device: torch.device) -> float | None:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e6

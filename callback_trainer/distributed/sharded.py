@@ -1,7 +1,8 @@
 """FSDP2 by block, over layers that may be split too. Import this module late: it loads slowly."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,38 +16,26 @@ from .buffers import SharedBuffers
 from .filling import allocate, make_copies_equal, refuse_unfilled, set_stored_aside
 from .lockstep import Lockstep
 from .mesh import TENSOR, Layout
-from .placement import optimizer_following, start_equal
+from .placement import Placing, optimizer_following, start_equal
 from .ranks import Ranks
-from .replicated import Replicated, scale_gradients
-from .shards import total_norm
+from .replicated import scale_gradients
+from .sync_batch_norm import refuse_unequal_batches
 from .tensor_parallel import checking_the_split
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Sharded(Replicated):
+class Sharded:
     is_sharded = True
-    watches_batches = True
+    may_rescale = False
 
     def __init__(
-        self,
-        ranks: Ranks,
-        device: torch.device,
-        layout: Layout | None = None,
-        half: torch.dtype | None = None,
+        self, ranks: Ranks, device: torch.device, layout: Layout, half: torch.dtype | None
     ) -> None:
-        layout = layout or Layout(1, ranks.size, 1)
         self._ranks, self._device, self._layout, self._half = ranks, device, layout, half
         self._mesh = layout.mesh(device.type)
 
-    def place(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        make_room: Callable[[float], None],
-        parallelize: Any = None,
-        init_weights: Any = None,
-    ) -> None:
+    def place(self, model: nn.Module, optimizer: Any, hooks: Placing) -> None:
         if scalars := [name for name, p in model.named_parameters() if not p.dim()]:
             raise ConfigError(
                 f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
@@ -56,13 +45,19 @@ class Sharded(Replicated):
             readers = set_stored_aside(model)
             if self._layout.tensor > 1:
                 with checking_the_split(model):
-                    parallelize(model, self._mesh[TENSOR])
+                    hooks.parallelize(model, self._mesh[TENSOR])
             units = self._shard(model)
             empty = allocate(model, readers, self._device)
             model.to(self._device)
         if empty:
-            self._fill(model, empty, init_weights)
+            self._fill(model, empty, hooks.init_weights)
+        _fix_dtypes_of_gradients(model)
+        # Ranks that do not meet before a pass cannot agree on a higher reference weight. So that
+        # the bits do not depend on meetings, only fp16, which needs the range, ever raises it.
+        self.may_rescale = torch.float16 in {self._half, *(p.dtype for p in model.parameters())}
+        make_room = functools.partial(hooks.make_room, may_rescale=self.may_rescale)
         self._lockstep = Lockstep(model, units, self._ranks, self._device, make_room)
+        self._model = model
         self._buffers = SharedBuffers(model, self._ranks, self._device)
 
     def _shard(self, model: nn.Module) -> list[nn.Module]:
@@ -84,17 +79,15 @@ class Sharded(Replicated):
         self._ranks.on_each("weights from the meta device", lambda: refuse_unfilled(model, empty))
         make_copies_equal(model, empty, self._mesh)
 
+    def check_batches(self, count: int | None) -> None:
+        refuse_unequal_batches(self._model, count, self._ranks)
+
     def share_skip(self, skips: bool) -> bool:
         return self._lockstep.share_skip(skips)
 
     def offer(self, weight: float, batches: int, passes: int) -> None:
-        self._lockstep.offer(weight, batches, passes)
-
-    def join_backward(self, weight: float) -> Tensor | None:
-        return self.before_backward(torch.zeros(()), weight)
-
-    def gradient_layout(self, parameters: Sequence[Tensor]) -> list[int]:
-        return list(repr(self.layouts(parameters)).encode())
+        if not self.may_rescale:
+            self._lockstep.offer(weight, batches, passes)
 
     def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         return self._lockstep.join_backward(loss, weight)
@@ -108,13 +101,24 @@ class Sharded(Replicated):
     def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
         return 0, self._buffers.layout()
 
-    def combine(self, parameters: Sequence[Tensor], factor: float, same_layout: bool) -> None:
-        self._lockstep.forget_outputs()
+    def combine(self, parameters: Sequence[Tensor], factor: float, alike: Sequence[bool]) -> None:
+        self.end_window()  # its passes may be run again
         scale_gradients(parameters, factor * self._ranks.data_size)  # FSDP has taken the mean
-        self._buffers.share(same_layout)
+        self._buffers.share(same_layout=alike[1])
 
-    def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        return total_norm(gradients, self._device)
+    def end_window(self) -> None:
+        self._lockstep.end_window()
+
+
+def _fix_dtypes_of_gradients(model: Any) -> None:
+    """FSDP learns them at its first pass, and only from what is not frozen in that moment."""
+    trained = {p.dtype for p in model.parameters() if p.requires_grad}
+    frozen = [p for p in model.parameters() if not p.requires_grad and {p.dtype} == trained]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    model._get_fsdp_state()._lazy_init()
+    for parameter in frozen:
+        parameter.requires_grad_(False)
 
 
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,17 +45,26 @@ def count_parts(tensor: Any) -> int:
     return math.prod(size for size, placement in pairs if not placement.is_replicate())
 
 
-def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     """The norm of all the whole tensors together, in one collective, whatever their meshes."""
     by_parts = collections.defaultdict(list)
     for tensor in tensors:
         by_parts[count_parts(tensor)].append(local(tensor).detach())
-    squares = torch.zeros((), device=device)
+    squares = torch.zeros((), device=tensors[0].device)
     for parts, held in by_parts.items():
         copies = dist.get_world_size() // parts
         squares += torch.nn.utils.get_total_norm(held).float().square() / copies
     dist.all_reduce(squares)
     return squares.sqrt()
+
+
+def clip_shards(gradients: Sequence[Tensor], max_norm: float) -> Tensor:
+    """Returns the norm before clipping. torch's own function cannot mix meshes."""
+    norm = total_norm(gradients)
+    if max_norm < math.inf:
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        torch._foreach_mul_([local(gradient).detach() for gradient in gradients], factor)
+    return norm
 
 
 def whole_in_slices(value: Tensor) -> Iterator[Tensor]:

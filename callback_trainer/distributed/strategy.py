@@ -1,33 +1,75 @@
 """What the trainer needs from a way of sharing the model between processes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ..config.choices import setting
+from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
+from .mesh import Layout
+from .placement import Placing
 from .ranks import Ranks
 from .replicated import Replicated
 
 
 class Strategy(Protocol):
-    def place(self, model: nn.Module, optimizer: Any, make_room: Callable[[float], None]) -> None:
+    """The methods are in the order in which a run calls them."""
+
+    is_sharded: bool
+    """No process holds the whole model, so none should load it, and none can run it alone."""
+    may_rescale: bool
+    """Whether a heavier batch may raise the window's reference weight once that is set."""
+
+    def place(self, model: nn.Module, optimizer: Any, hooks: Placing) -> None:
         """Make the model the same on all ranks, and put it on the device."""
 
-    def join_backward(self, weight: float) -> Tensor | None:
-        """Called before each backward pass. Returns a zero to add to the loss, if one is needed."""
+    def check_batches(self, count: int | None) -> None:
+        """Refuse an epoch of so many batches, over all ranks, if the model cannot train on it."""
 
-    def gradient_layout(self, parameters: Sequence[Tensor]) -> list[int]:
-        """Which gradients this rank has, as far as the ranks must agree on that."""
+    def share_skip(self, skips: bool) -> bool:
+        """At the start of a batch: whether any rank that works on this batch skips it."""
 
-    def combine(self, parameters: Sequence[Tensor], factor: float, same_layout: bool) -> None:
-        """Make each gradient the sum over ranks of `factor` times their own."""
+    def offer(self, weight: float, batches: int, passes: int) -> None:
+        """Each of this rank's next batches takes so many forward passes, and one backward pass."""
+
+    def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
+        """The loss to go back from, or `None` if this batch is to add nothing."""
+
+    def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
+        """For a window's last loss. If all ranks get one positive number, `overlapped` serves."""
+
+    def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
+        """Numbers for this rank's gradients and buffers, to compare at the end of a window."""
+
+    def overlapped(self, loss: Tensor) -> Tensor:
+        """The same loss, whose backward pass leaves the mean of the ranks' gradients."""
+
+    def combine(self, parameters: Sequence[Tensor], factor: float, alike: Sequence[bool]) -> None:
+        """Make each gradient the sum over data ranks of `factor` times their own.
+
+        `alike` says for each of the `layouts` whether all ranks had the same.
+        """
+
+    def end_window(self) -> None:
+        """After each window, also one that an error has cut short."""
 
 
-def choose_strategy(config: TrainerConfig, ranks: Ranks, device: torch.device) -> Strategy:
-    if config.strategy == "fsdp" and ranks.size > 1:
-        from .sharded import Sharded
+def choose_strategy(
+    config: TrainerConfig, ranks: Ranks, device: torch.device, half: torch.dtype | None
+) -> Strategy:
+    """`half` is the dtype of mixed precision."""
+    shard_size = setting(config, "shard_size")
+    if config.strategy == "fsdp":
+        layout = Layout.of(ranks.data_size, shard_size, ranks.tensor_size)
+    elif shard_size is None:
+        layout = Layout(ranks.data_size, 1, ranks.tensor_size)
+    else:
+        raise ConfigError("shard_size is for `strategy: fsdp`. Set that too, or neither.")
+    if layout.shard == layout.tensor == 1:
+        return Replicated(ranks, device)
+    from .sharded import Sharded
 
-        return Sharded(ranks, device)
-    return Replicated(ranks, device)
+    return Sharded(ranks, device, layout, half)

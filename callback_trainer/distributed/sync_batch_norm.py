@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..config.errors import ConfigError
 from ..errors import TrainingError
 from .ranks import Ranks
 
@@ -18,6 +19,13 @@ def has_sync_batch_norm(model: nn.Module, training: bool = False) -> bool:
     """With `training`, only layers in training mode count: the others have no collective."""
     layers = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
     return any(layer.training or not training for layer in layers)
+
+
+def refuse_unequal_batches(model: nn.Module, count: int | None, ranks: Ranks) -> None:
+    if count and count % ranks.data_size and has_sync_batch_norm(model, training=True):
+        raise ConfigError(
+            f"{count} batches do not go evenly to {ranks.data_size} processes. {EQUAL_BATCHES}"
+        )
 
 
 class SyncBatchNormGuard:

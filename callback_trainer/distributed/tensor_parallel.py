@@ -52,7 +52,7 @@ def split_by_own_plan(model: nn.Module, mesh: Any) -> None:
         if _generic(name) in plan:
             raise ConfigError(f"The tp_plan splits the bare parameter {name}. {_OWN_PLAN}")
     for name, module in list(owner.named_modules()):
-        if (style := plan.get(_generic(name))) is None:
+        if (style := plan.get(name, plan.get(_generic(name)))) is None:
             continue
         if style not in _STYLES:
             raise ConfigError(f"The tp_plan's style {style!r} for {name} is not known. {_OWN_PLAN}")

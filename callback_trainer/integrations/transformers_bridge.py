@@ -100,7 +100,7 @@ class Bridge:
         self.state.global_step = trainer.global_step
         done = trainer.global_step - trainer.state.epoch_start_step
         batches = _length(trainer.train_dataloader)
-        per_process = math.ceil(batches / trainer.world_size) if batches else None
+        per_process = math.ceil(batches / trainer.data_size) if batches else None
         share = done / self.state.max_steps
         if per_process:
             share = done * trainer.config.gradient_accumulation_steps / per_process

@@ -30,9 +30,10 @@ class MetricObjects:
         values: dict[str, Any] = {}
         for name in dict.fromkeys(name for names in of_ranks for name in names or ()):
             everyone_has_it = all(name in (names or ()) for names in of_ranks)
+            everyone_counts = everyone_has_it and ranks.tensor_size == 1
             if ranks.size == 1:
                 value = own[name].compute()
-            elif everyone_has_it and getattr(own[name], "sync_on_compute", False):
+            elif everyone_counts and getattr(own[name], "sync_on_compute", False):
                 value = own[name].compute()  # it joins the processes' states itself
             else:
                 value = _merged(name, own.get(name), ranks).compute()
@@ -56,7 +57,9 @@ class MetricObjects:
 
 def _merged(name: str, metric: Any, ranks: Ranks) -> Any:
     """One object with every process's state, where its own way to join them would hang."""
-    copies = ranks.gather("a metric object", None if metric is None else copy.deepcopy(metric))
+    copies = ranks.gather(
+        "a metric object", copy.deepcopy(metric if ranks.speaks_for_data else None)
+    )
     merged, *others = [each.cpu() for each in copies if each is not None]
     try:
         for parts in zip(merged.modules(), *(other.modules() for other in others), strict=True):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..checkpoint.tree import is_sharded
-from ..distributed.ranks import Ranks, checksum
+from ..distributed.ranks import Ranks
 from ..distributed.replicated import scale_gradients
 from ..distributed.strategy import Strategy
 from ..errors import TrainingError
@@ -52,6 +52,8 @@ class Window:
     losses: list[tuple[Tensor | float, float]] = field(default_factory=list)
     passes: list[Callable[[], Any]] | None = None
     """For each micro-batch, a function that runs it again; `None` if they are not kept."""
+    agreement: "_Agreement | None" = None
+    """Set if the ranks have met before the last backward pass."""
 
 
 class Totals(NamedTuple):
@@ -63,6 +65,14 @@ class Totals(NamedTuple):
     weight: float
     may_be_skipped: bool
     may_ask: bool  # some rank has a request for the loop, or code yet to run that could make one
+
+
+class _Agreement(NamedTuple):
+    """What came of the meeting at the end of a window."""
+
+    totals: Totals
+    alike: tuple[bool, bool]  # the strategy's layouts
+    overlaps: bool
 
 
 class Accumulator:
@@ -126,6 +136,11 @@ class Accumulator:
         self.window.steps += 1
         self.step = MicroBatch(update, closes=False)
 
+    def note_last_loss(self, loss: Tensor) -> None:
+        """After this loss's backward pass, the step does nothing but close the window if due."""
+        if self.step is not None:
+            self.step.last_loss = loss
+
     def end_step(self) -> None:
         self.step = None
 
@@ -156,8 +171,8 @@ class Accumulator:
     def add(self, step: MicroBatch, loss: Tensor, value: Tensor | float) -> Tensor | None:
         """Count a loss. Returns it ready for `scaled`, or `None` if it is to add nothing."""
         weight, window = step.current_weight(), self.window
-        zero = self._strategy.join_backward(weight)
-        if not weight:
+        ready = self._strategy.before_backward(loss, weight)
+        if ready is None:
             return None  # the loss may be NaN, and zero times NaN is NaN
         if step.has_asked_for_update:
             raise TrainingError(_SECOND_UPDATE)
@@ -166,11 +181,30 @@ class Accumulator:
                 "The gradients of earlier micro-batches were cleared before their update. Remove "
                 "the call of zero_grad(): the trainer clears them after each update."
             )
-        self.make_room(weight)
+        self.make_room(weight, self._strategy.may_rescale)
         window.weight += step.count()
         window.losses.append((value, weight))
         self._factor = weight / window.reference
-        return loss if zero is None else loss + zero
+        return ready
+
+    def overlap(
+        self, loss: Tensor, parameters: list[nn.Parameter], may_skip: bool, may_ask: bool
+    ) -> Tensor:
+        """For a loss after whose backward pass nothing can happen before `close`.
+
+        The ranks meet now, in place of then. If all have such a loss, its pass sends gradients.
+        """
+        plan, window = self._strategy.plan_overlap(loss, parameters), self.window
+        if not plan:
+            return loss
+        window.agreement = self._agree(may_skip, may_ask, plan)
+        if not window.agreement.overlaps:
+            return loss
+        # With this reference on every rank, the mean over the ranks is the window's mean.
+        reference = window.agreement.totals.weight / self._ranks.data_size
+        scale_gradients(parameters, window.reference / reference)
+        self._factor, window.reference = window.losses[-1][1] / reference, reference
+        return self._strategy.overlapped(loss)
 
     def allow_unscaled_backward(self) -> None:
         """For an `optimizer_step` that makes gradients of its own."""
@@ -190,17 +224,17 @@ class Accumulator:
         """There are gradients, and `backward` was not called. Are they right as they are?"""
         if self.size > 1 or self._precision.scaler or any(map(is_sharded, self._parameters())):
             raise TrainingError(_BARE_BACKWARD)
-        self.make_room(step.current_weight())
+        self.make_room(step.current_weight(), may_rescale=True)
         self.window.weight += step.count()
         step.note_bare_backward()
 
     def add_bare_loss(self, value: Tensor | float) -> None:
         self.window.losses.append((value, self.window.weight))
 
-    def make_room(self, weight: float) -> None:
+    def make_room(self, weight: float, may_rescale: bool) -> None:
         """Keep weight over reference at most 1, even if the window began with a light batch."""
         window = self.window
-        if weight > window.reference:
+        if weight > window.reference and (may_rescale or not window.reference):
             if window.reference:
                 scale_gradients(self._parameters(), window.reference / (weight * self.size))
             window.reference = weight * self.size
@@ -231,7 +265,8 @@ class Accumulator:
             return
         for parameter in self._parameters():
             parameter.grad = None
-        self.window.weight, self.window.losses = 0.0, []
+        self.window.weight, self.window.losses, self.window.agreement = 0.0, [], None
+        self._strategy.end_window()
         if self.step is not None:
             self.step.begin_another_count()
 
@@ -240,20 +275,31 @@ class Accumulator:
     def close(self, may_skip: bool, may_ask: bool) -> Totals:
         """Agree on the window's totals, and make the gradients its weighted mean."""
         self._stop_watching()
-        window, parameters, same_layout = self.window, self._parameters(), True
+        window, alike = self.window, (True, True)
         totals = Totals(
             self.batches, window.steps, window.samples, window.weight, may_skip, may_ask
         )
         if self._ranks.size > 1:
-            layout = checksum(self._strategy.gradient_layout(parameters))
-            *tallies, layouts = self._ranks.tally("the end of a window", *totals, layout)
-            batches, steps, samples, weight, skip, ask = (tally.sum for tally in tallies)
-            totals = Totals(int(batches), int(steps), int(samples), weight, bool(skip), bool(ask))
-            same_layout = layouts.is_unanimous
+            totals, alike, _ = window.agreement or self._agree(may_skip, may_ask)
         if totals.weight:
-            self._strategy.combine(parameters, window.reference / totals.weight, same_layout)
+            self._strategy.combine(self._parameters(), window.reference / totals.weight, alike)
         self.phase, self.totals = Phase.FINAL, totals
         return totals
+
+    def _agree(self, may_skip: bool, may_ask: bool, plan: int = 0) -> _Agreement:
+        window = self.window
+        counts = self.batches, window.steps, window.samples, window.weight
+        layouts = self._strategy.layouts(self._parameters())
+        batches, steps, samples, weight, skip, ask, gradients, buffers, plans = self._ranks.tally(
+            "the end of a window",
+            *(counts if self._ranks.speaks_for_data else (0, 0, 0, 0)),
+            *(may_skip, may_ask, *layouts, plan),
+        )
+        whole = int(batches.sum), int(steps.sum), int(samples.sum)
+        totals = Totals(*whole, weight.sum, bool(skip.max), bool(ask.max))
+        # A rank that comes with a plan does not have all of its gradients yet.
+        alike = gradients.is_unanimous and not plans.max, buffers.is_unanimous
+        return _Agreement(totals, alike, overlaps=plan > 0 and plans.is_unanimous)
 
     def settle(self) -> None:
         """The window's update has been applied or left out, so its batches are done with."""
@@ -262,6 +308,8 @@ class Accumulator:
     def reset(self) -> None:
         self._stop_watching()
         self.phase, self.window, self._loose = Phase.IDLE, Window(), None
+        if self._ranks.size > 1:
+            self._strategy.end_window()
 
     def forget_batches(self) -> None:
         """The data will give again what was taken from it."""

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..checkpoint.tree import is_sharded
+from ..distributed.shards import clip_shards
+
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -35,11 +38,13 @@ def clip(parameters: Sequence[nn.Parameter], max_norm: float) -> Tensor:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()  # or a repeated row would count in pieces
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if any(map(is_sharded, gradients)):
+        return clip_shards(gradients, max_norm)
     values = [grad if grad.layout is torch.strided else grad.values() for grad in gradients]
     norm = torch.nn.utils.get_total_norm(values)
     if max_norm < math.inf:
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+    return norm
 
 
 def align_for_fused_kernels(optimizer: Optimizer) -> None:

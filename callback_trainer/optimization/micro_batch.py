@@ -24,6 +24,8 @@ class MicroBatch:
         self.closes = closes
         """Its window's update is still to follow, within this step."""
         self.has_asked_for_update = self._had_bare_backward = False
+        self.last_loss: object = None
+        """The loss that the base `step` is about to hand to `backward`."""
         self.examples_in_parts: int | None = None
         """Of the parts that went to `super().step()`, if any did."""
         self._pieces: list[_Piece] = []  # the whole batch, and the parts that are under way

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..checkpoint.tree import is_sharded
 from ..config.errors import ConfigError
+from ..distributed.shards import local, total_norm
 from ..errors import TrainingError
-from .gradients import has_gradients
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SMALLEST_SCALE = 2.0**-24
@@ -52,10 +53,14 @@ class Precision:
     def unscale(self, parameters: Sequence[nn.Parameter]) -> bool:
         """Take the loss scale off the gradients. False if they overflowed."""
         assert self.scaler is not None
-        # One group, so that a parameter of several optimizers is unscaled once.
-        group: Any = types.SimpleNamespace(param_groups=[{"params": parameters}])
-        if not has_gradients(parameters):
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not gradients:
             return True
+        holders: Sequence[torch.Tensor] = parameters
+        if any(map(is_sharded, gradients)):  # the norm tells every rank of an overflow on any
+            holders = [_holding(part) for part in (*map(local, gradients), total_norm(gradients))]
+        # One group, so that a parameter of several optimizers is unscaled once.
+        group: Any = types.SimpleNamespace(param_groups=[{"params": holders}])
         self.scaler.unscale_(group)
         self.scaler.update()
         # The one value that fp16 reads back per update: the scale falls only on overflow.
@@ -74,3 +79,9 @@ class Precision:
         if self.scaler and state:
             self.scaler.load_state_dict(state)
             self._scale = self._start_scaler()
+
+
+def _holding(gradient: torch.Tensor) -> torch.Tensor:
+    holder = gradient.detach()
+    holder.grad = gradient
+    return holder

@@ -9,6 +9,7 @@ from ..core.wrapper import is_overridden
 _FIXED = (
     *("batch_size", "gradient_accumulation_steps", "shuffle", "num_workers", "iterable_sharding"),
     *("eval_batch_size", "drop_last", "no_decay", "warmup_ratio"),
+    *("shard_size", "tensor_parallel"),
     *("optimizer", "fused_optimizer", "learning_rate", "weight_decay", "scheduler", "warmup_steps"),
     *("seed", "device", "mixed_precision", "compile", "strategy", "hooks", "callbacks"),
 )

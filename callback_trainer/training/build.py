@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..config.callback_specs import build_callback
+from ..config.choices import setting
 from ..config.errors import ConfigError, explain
 from ..config.recipes import config_class_of
 from ..config.run_files import fresh_name
@@ -18,6 +19,8 @@ from ..config.schema import TrainerConfig
 from ..core.errors import CallbackError
 from ..data.source import DataSource
 from ..distributed import runtime
+from ..distributed.kernels import settle_kernels
+from ..distributed.placement import Placing
 from ..distributed.ranks import Ranks
 from ..randomness import derive_seed, seed_everything
 from . import checks
@@ -49,7 +52,7 @@ def start(trainer: Any, config: Any, arguments: Arguments, callbacks: Any) -> No
     runtime.adopt_launcher_settings(config)
     device = trainer.device = runtime.choose_device(config.device)
     trainer.accelerator = runtime.connect(device)
-    ranks = Ranks()
+    ranks = Ranks(tensor_parallel=setting(config, "tensor_parallel"))
     trainer.rank, trainer.world_size = ranks.rank, ranks.size
     folder = config.output_dir or Path("runs", fresh_name())
     config.output_dir, seed = ranks.on_main("init", lambda: (folder.absolute(), _seed_of(config)))
@@ -110,7 +113,14 @@ def checked_model(trainer: object, model: Any) -> nn.Module:
 def place_model(trainer: Stages, created: Any) -> nn.Module:
     parts, model = trainer._loop_parts, checked_model(trainer, created)
     parts.precision.check_model(model)
-    parts.strategy.place(model, parts.arguments.optimizer, parts.accumulator.make_room)
+    hooks = Placing(
+        # Looked up late: a subclass may have these names for purposes of its own.
+        parallelize=lambda model, mesh: trainer.parallelize(model, mesh),
+        init_weights=lambda model: trainer.init_weights(model),
+        make_room=parts.accumulator.make_room,
+    )
+    parts.strategy.place(model, parts.arguments.optimizer, hooks)
+    settle_kernels(model, parts.notices.warn_once)
     placed = _compiled(model, parts.config.compile)
     parts.set_model(placed, is_rebuilt=parts.arguments.model is None)
     return placed

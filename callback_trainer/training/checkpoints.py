@@ -55,6 +55,7 @@ def capture(trainer: Stages, best_checkpoint: Path | None, is_best: bool) -> Con
     parts.aside.use_training_modes()
     shared = {
         "world_size": parts.ranks.size,
+        "tensor_size": parts.ranks.tensor_size,
         "config": comparable_config(parts),
         "run": str(parts.run_folder.absolute()),
         "started_from": parts.origin.started_from,

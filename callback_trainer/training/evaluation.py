@@ -9,6 +9,7 @@ import torch
 
 from ..config.choices import setting
 from ..config.errors import ConfigError
+from ..core.markers import SkipBody
 from ..data.source import END, DataSource
 from ..data.splits import ONLY_SET
 from ..distributed.collectives import finish_gathering
@@ -94,6 +95,8 @@ def _compute_metrics(trainer: Stages, collected: dict[str, Any]) -> Mapping[str,
 
 def weigh_eval_batch(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
     scores = trainer._loop_parts.recorder.scores
+    if trainer._loop_parts.strategy.share_skip(False):
+        raise SkipBody
     if scores is not None and scores.weight is None:  # else an override has split its batch
         scores.weigh(checked_weight(trainer.batch_weight(first_argument(args, kwargs, "batch"))))
     return body(trainer, *args, **kwargs)
@@ -110,6 +113,7 @@ def predict(trainer: Stages, source: DataSource) -> Any:
     ):
         share = total and math.ceil(total / parts.ranks.data_size)
         for number, batch in enumerate(parts.console.counting(batches, share)):
+            parts.strategy.share_skip(False)  # one that skipped the last batch waits for its group
             with parts.precision.autocast(enabled=parts.precision.dtype is not None):
                 output = trainer.predict_step(batch)
             if output is not None:  # it may have been skipped

@@ -17,6 +17,7 @@ from ..config.schema import TrainerConfig
 from ..core.markers import SkipBody
 from ..core.stage import Guard
 from ..core.wrapper import definitions
+from ..distributed.kernels import postpone_kernels
 from ..errors import TrainingError
 from ..metrics.scores import Scores
 from . import evaluation, loading, steps, updates
@@ -112,7 +113,10 @@ def _note_built(trainer: Guarded) -> None:
 def _model_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
     """Models from a hub arrive in eval mode. Before post-callbacks, which may freeze parts."""
     model = body(trainer, *args, **kwargs)
-    return model.train() if isinstance(model, nn.Module) and not model.training else model
+    if not isinstance(model, nn.Module):
+        return model
+    postpone_kernels(model)
+    return model if model.training else model.train()
 
 
 # The run and its epochs
@@ -310,12 +314,12 @@ _GUARDS = {
     "create-model": Guard(inner=_model_body),
     "train": Guard(_whole_train, _train_body, functools.partial(_tell_of_skip, "train")),
     "epoch": Guard(_whole_epoch, _epoch_body, _epoch_skipped),
-    "step": Guard(steps.whole_step, steps.step_body),
+    "step": Guard(steps.whole_step, steps.step_body, steps.batch_skipped),
     "loss": Guard(steps.with_autocast),
     "backward": Guard(steps.whole_backward, steps.backward_body, steps.backward_skipped),
     "optimizer-step": Guard(updates.whole_update, updates.update_body, updates.update_skipped),
     "evaluate": Guard(_whole_evaluation, _evaluation_body, _evaluation_skipped),
-    "eval-step": Guard(steps.with_autocast, evaluation.weigh_eval_batch),
+    "eval-step": Guard(steps.with_autocast, evaluation.weigh_eval_batch, steps.batch_skipped),
     "log": Guard(_aside),
     "save": _saving("save", "checkpoint"),
     "snapshot": _saving("snapshot", "snapshot"),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.hooks import LossLog, OtherLog
+from ..distributed.runtime import wait_for_device
 from .stages import Stages
 
 _AFTER_COMMIT = {
@@ -43,6 +44,7 @@ class StepHooks:
         self._clock = time.perf_counter()
 
     def post_optimizer_step_callback(self, trainer: Stages) -> None:
+        wait_for_device(trainer._loop_parts.device)
         parts, now = trainer._loop_parts, time.perf_counter()
         window = parts.accumulator.window
         total = sum(float(loss) * weight for loss, weight in window.losses)

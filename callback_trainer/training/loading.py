@@ -1,5 +1,6 @@
 """Loading a checkpoint: to resume, to go back within a run, or for its weights alone."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ..checkpoint.manifest import verify
 from ..checkpoint.store import Checkpoint
 from ..checkpoint.tree import Encoder, is_sharded, tensor_key, tensor_keys
 from ..config.run_files import METRICS
+from ..distributed.ranks import Ranks
 from ..errors import TrainingError
 from ..randomness import derive_seed, seed_everything
 from ..run.checkpoints import resumable_folders, verify_checkpoint
@@ -40,7 +42,7 @@ def load(trainer: Stages, path: Path) -> None:
     saving.finish(trainer)
     is_verified = parts.origin.take_verified(path)
     parts.ranks.on_main("verify", lambda: None if is_verified else verify_checkpoint(path))
-    checkpoint = Checkpoint(path, parts.ranks.rank)
+    checkpoint, rank_then = _open(path, parts.ranks)
     shared, own = upgraded(checkpoint.shared), checkpoint.own
     parameters = parts.model.named_parameters()
 
@@ -79,7 +81,7 @@ def load(trainer: Stages, path: Path) -> None:
 
     _restore_holder(trainer, "trainer", own["trainer"], parts, checkpoint)
     _restore_callbacks(trainer, checkpoint)
-    if parts.ranks.rank < checkpoint.world_size:
+    if rank_then < checkpoint.world_size:
         parts.aside.load_state_dict(read(own["random"]))
     else:
         step = parts.state.global_step
@@ -87,6 +89,15 @@ def load(trainer: Stages, path: Path) -> None:
     parts.aside.keep_present(parts.model.module)
     parts.origin.note_loaded(shared["started_from"])
     parts.saver.note_durable(parts.state.global_step)
+
+
+def _open(path: Path, ranks: Ranks) -> tuple[Checkpoint, int]:
+    """With the state of the rank that had this one's share of the data, and that rank's number."""
+    checkpoint = Checkpoint(path, ranks.rank)
+    tensor_size = checkpoint.shared.get("tensor_size", 1)
+    if tensor_size == ranks.tensor_size:
+        return checkpoint, ranks.rank
+    return Checkpoint(path, ranks.data_rank * tensor_size), ranks.data_rank * tensor_size
 
 
 def _run_that_saved(path: Path, then: str | None, own: Path) -> Path:
@@ -143,13 +154,14 @@ def _restore_callbacks(trainer: Stages, checkpoint: Checkpoint) -> None:
 def _restore_holder(
     holder: Any, path: str, encoded: Any, parts: Parts, checkpoint: Checkpoint
 ) -> None:
-    """Tensors that the holder now keeps sharded are restored sharded."""
+    """A tensor goes where the holder now keeps the one of that name, and is sharded as that is."""
     current = Encoder()
     current.encode(holder.state_dict(), path)
-    sharded = {key: tensor for key, tensor in current.tensors.items() if is_sharded(tensor)}
-    prefix = f"rank-{parts.ranks.rank % checkpoint.world_size}/"
-    like = sharded | {prefix + key: tensor for key, tensor in sharded.items()}
-    holder.load_state_dict(checkpoint.load(encoded, parts.device, like=like))
+    saved = {re.sub(r"^rank-\d+/", "", key): key for key in tensor_keys(encoded)}
+    present = {saved[name]: tensor for name, tensor in current.tensors.items() if name in saved}
+    like = {key: tensor for key, tensor in present.items() if is_sharded(tensor)}
+    devices = {key: tensor.device for key, tensor in present.items()}
+    holder.load_state_dict(checkpoint.load(encoded, parts.device, like=like, devices=devices))
 
 
 def load_weights(trainer: Stages, path: Path) -> None:

@@ -64,8 +64,8 @@ class Parts:
         self.inbox = Inbox(Control(self.agenda), ranks)
         self.data = Splits(seed, config.iterable_sharding, ranks, self.notices.warn)
         self.fetcher = Fetcher(device)
-        self.strategy = choose_strategy(config, ranks, device)
         self.precision = Precision(config.mixed_precision, device)
+        self.strategy = choose_strategy(config, ranks, device, self.precision.dtype)
         self.accumulator = Accumulator(
             config.gradient_accumulation_steps, self.strategy, self.precision, ranks
         )

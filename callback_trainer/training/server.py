@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..distributed.runtime import peak_memory_mb
+from ..distributed.runtime import peak_memory_mb, wait_for_device
 from . import evaluation, saving
 from .agenda import SAVES, Epoch
 from .control import News
@@ -44,6 +44,7 @@ class Server:
             if not collected:
                 self.collect_requests()
             while not self._was_restarted and (action := agenda.next_action()):
+                self._count_queued_work()
                 self._serve_one(action)
         self._running_since = time.perf_counter()
         if self._was_restarted:
@@ -126,6 +127,11 @@ class Server:
         return self.latest_action in SAVES
 
     # Log records
+
+    def _count_queued_work(self) -> None:
+        start = time.perf_counter()
+        wait_for_device(self._parts.device)
+        self._seconds += time.perf_counter() - start
 
     def _restart_clock(self) -> None:
         self._seconds, self._running_since = 0.0, time.perf_counter()

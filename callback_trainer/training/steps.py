@@ -12,9 +12,10 @@ from ..errors import TrainingError
 from ..metrics.meters import as_scalar
 from ..optimization.accumulator import Phase
 from ..optimization.micro_batch import MicroBatch
+from .foresight import offer_to_keep_step
 from .losses import check_loss, checked_weight
 from .stages import Call, Stages, first_argument
-from .updates import adopt_bare_gradients, open_window
+from .updates import adopt_bare_gradients, open_window, overlap_if_possible
 
 F = TypeVar("F", bound=Call)
 
@@ -47,9 +48,14 @@ def step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
     parts = trainer._loop_parts
     accumulator, batch = parts.accumulator, first_argument(args, kwargs, "batch")
     step = cast(MicroBatch, accumulator.step)
+    is_shared = parts.ranks.size > 1
+    if is_shared and parts.strategy.share_skip(False):
+        raise SkipBody
     if accumulator.window.passes is not None and not step.is_in_part:
         accumulator.keep_pass(functools.partial(_run_again, body, trainer, *_copied(args, kwargs)))
     step.weigh(batch, checked_weight(trainer.batch_weight(batch)))
+    if is_shared:
+        offer_to_keep_step(trainer, step.weight)
     if parts.precision.dtype is None:
         result = body(trainer, *args, **kwargs)
     else:
@@ -57,6 +63,12 @@ def step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
             result = body(trainer, *args, **kwargs)
     if "step" in parts.blueprint.overridden:
         _after_override(trainer, step, result)
+    return result
+
+
+def batch_skipped(trainer: Stages, result: Any) -> Any:
+    """The ranks that work on one batch together skip it together."""
+    trainer._loop_parts.strategy.share_skip(True)
     return result
 
 
@@ -138,6 +150,7 @@ def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> 
     parts = trainer._loop_parts
     accumulator, step = parts.accumulator, parts.accumulator.step
     loss = args[0] if args else kwargs.pop("loss")
+    is_last = step is not None and loss is step.last_loss and parts.ranks.size > 1
     if accumulator.phase in (Phase.FINAL, Phase.APPLIED):
         accumulator.allow_unscaled_backward()
     else:
@@ -147,6 +160,8 @@ def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> 
         if loss is None:
             raise SkipBody
     try:
+        if is_last and accumulator.closes_window:
+            loss = overlap_if_possible(trainer, loss)
         if "backward" in parts.blueprint.overridden and loss.requires_grad:
             accumulator.scale_when_differentiated(loss)
         return body(trainer, loss, *args[1:], **kwargs)

@@ -79,6 +79,7 @@ class Trainer(CallbackMixin):
     _loop_session: Session | None = None
     _stages_that_give_way = frozenset(
         {"active_optimizers", "compute_metrics", "load_weights", "predict", "predict_step"}
+        | {"init_weights", "parallelize"}
     )
 
     def __init__(
@@ -123,6 +124,7 @@ class Trainer(CallbackMixin):
     def step(self, batch: Any) -> Tensor:
         """One micro-batch, already on the device."""
         loss = self.loss(batch)
+        self._loop_parts.accumulator.note_last_loss(loss)
         self.backward(loss)
         if self.closes_window:
             self.optimizer_step()
@@ -160,6 +162,14 @@ class Trainer(CallbackMixin):
     def batch_weight(self, batch: Any) -> float | Tensor:
         """What the batch's mean loss is a mean over: examples, or a language model's labels."""
         return default_weight(batch, self._loop_parts.fetcher, self._loop_parts.model.first_label)
+
+    def model_calls_per_batch(self) -> int | None:
+        """How often `loss` calls the model, if that is the same for every batch on every process.
+
+        The processes of a sharded model then meet less. It counts only on the class that defines
+        `loss`, or on a subclass of that.
+        """
+        return 1
 
     def iter_batches(self) -> Iterator[Any]:
         """The rest of the epoch. Between updates it logs, evaluates and saves what is due."""
@@ -219,6 +229,10 @@ class Trainer(CallbackMixin):
         """Every process's `value`, by rank. All processes must call it at the same point."""
         return self._loop_parts.ranks.gather("gather", value)
 
+    def sum_over_processes(self, *numbers: float) -> list[float]:
+        """The sum of each of a few numbers. In a large job this is far lighter than `gather`."""
+        return [tally.sum for tally in self._loop_parts.ranks.tally("sum_over_processes", *numbers)]
+
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every process's rows of `tensor`, joined by rank. Gradients flow back to each."""
         return recording.all_gather(self._loop_parts, tensor, self.training)
@@ -275,6 +289,17 @@ class Trainer(CallbackMixin):
         return self._loop_parts.arguments.model
 
     @callback_wrapper
+    def parallelize(self, model: nn.Module, mesh: Any) -> None:
+        """With `tensor_parallel`: split the layers in place. By default, by `model.tp_plan`."""
+        from ..distributed.tensor_parallel import split_by_own_plan
+
+        split_by_own_plan(model, mesh)
+
+    @callback_wrapper
+    def init_weights(self, model: nn.Module) -> None:
+        """For a model from the meta device: give it values, now that it is placed and sharded."""
+
+    @callback_wrapper
     def create_data(self, split: str) -> Any:
         """The data for "train" or "eval", or `None`. That for "eval" may be a dict of sets."""
         arguments = self._loop_parts.arguments
@@ -284,7 +309,8 @@ class Trainer(CallbackMixin):
     def create_dataloader(self, dataset: Any, split: str) -> DataLoader[Any]:
         """A loader that describes the batches. Data to predict on comes as "eval"."""
         parts = self._loop_parts
-        return make_loader(dataset, split, self.config, parts.data.seed, parts.arguments.collate_fn)
+        collate_fn, pins = parts.arguments.collate_fn, parts.device.type == "cuda"
+        return make_loader(dataset, split, self.config, parts.data.seed, collate_fn, pins)
 
     @callback_wrapper
     def create_optimizer(self) -> Any:
@@ -353,6 +379,21 @@ class Trainer(CallbackMixin):
         """The names of the optimizers that this update steps. In an evaluation, all of them."""
         optimizers = self._loop_parts.optimizers
         return optimizers.active if self.training else tuple(optimizers.by_name)
+
+    @assignments.replaceable
+    def data_rank(self) -> int:
+        """Which share of the data this process reads. A tensor group reads one together."""
+        return self._loop_parts.ranks.data_rank
+
+    @assignments.replaceable
+    def data_size(self) -> int:
+        """The number of shares: `world_size` over `tensor_parallel`."""
+        return self._loop_parts.ranks.data_size
+
+    @assignments.replaceable
+    def model_is_sharded(self) -> bool:
+        """Whether each process holds only a part of the weights, and all take part in a pass."""
+        return self._loop_parts.strategy.is_sharded
 
     @assignments.replaceable
     def data_position(self) -> tuple[int, int]:

@@ -24,13 +24,11 @@ def open_window(trainer: Stages) -> None:
     optimizers = parts.optimizers
     if optimizers.needs_check:
         optimizers.check(parts.model.unwrapped)
-    _choose_optimizers(trainer)
     may_recompute = (
         optimizers.need_closure()
         or "optimizer_step" in parts.blueprint.overridden
         or not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
     )
-    optimizers.start_counting_steps()
     parts.accumulator.open(optimizers.parameters, keep_passes=may_recompute)
     if parts.accumulator.step is not None:
         parts.accumulator.continue_step(parts.state.global_step + 1)
@@ -39,6 +37,8 @@ def open_window(trainer: Stages) -> None:
                 "step() makes several updates for one batch, so the data's length does not tell "
                 "how long the schedule is. Set max_steps."
             )
+    _choose_optimizers(trainer)  # now that `current_update` is the coming one
+    optimizers.start_counting_steps()
 
 
 def _has_a_choice(trainer: Stages) -> bool:
@@ -120,8 +120,7 @@ def _close_window(trainer: Stages) -> None:
     optimizers.drop_inactive_gradients()
     if not took_part:
         accumulator.open(optimizers.parameters, keep_passes=False)
-    may_skip = not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
-    totals = accumulator.close(may_skip, parts.ranks.size == 1 or _may_ask(trainer))
+    totals = accumulator.close(_may_skip(trainer), parts.ranks.size == 1 or _may_ask(trainer))
     parts.state.count_samples(totals.samples)
     if totals.steps and parts.ranks.size > 1 and _has_a_choice(trainer):
         if not took_part:
@@ -147,6 +146,19 @@ def _refuse_different_choices(parts: Parts) -> None:
             "active_optimizers() gave different names on different processes. Let it depend on "
             "self.global_step, or on a value that self.gather() has made the same for all."
         )
+
+
+def overlap_if_possible(trainer: Stages, loss: Tensor) -> Tensor:
+    """For a window's last loss. Code that follows `backward` is to see its own gradients."""
+    parts = trainer._loop_parts
+    if is_customised(trainer, "backward", "around", "post"):
+        return loss
+    parameters = parts.optimizers.active_parameters()
+    return parts.accumulator.overlap(loss, parameters, _may_skip(trainer), _may_ask(trainer))
+
+
+def _may_skip(trainer: Stages) -> bool:
+    return not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
 
 
 def _may_ask(trainer: Stages) -> bool:
@@ -222,7 +234,7 @@ def current_update(parts: Parts) -> int:
     accumulator, done = parts.accumulator, parts.state.global_step
     if accumulator.step is not None:
         return accumulator.step.update
-    return done + 1 if accumulator.phase is Phase.FINAL else done
+    return done + 1 if accumulator.phase in (Phase.COLLECTING, Phase.FINAL) else done
 
 
 def drop_window(parts: Parts) -> None:

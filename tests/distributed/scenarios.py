@@ -138,7 +138,7 @@ def same_with_two_passes_and_a_rank_that_samples(strategy):
 @scenario
 def same_with_a_layer_unfrozen_later(strategy):
     model = blocks()
-    model[0].requires_grad_(strategy == "fsdp")  # FSDP fixes that at its first pass
+    model[0].requires_grad_(False)
     return numbers(
         job(strategy, at_step(2, lambda trainer: model.requires_grad_() and None), model=model)
     )
@@ -161,6 +161,15 @@ def same_with_unused_and_sparse_parameters(strategy):
 
     settings = {"batch_size": 1, "gradient_accumulation_steps": 6 // SIZE, "optimizer": "sgd"}
     return numbers(regression(model=Gated(), learning_rate=0.1, **settings))
+
+
+@scenario
+def same_split_over_all_processes(strategy):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
+    model.tp_plan = {"0": "colwise", "2": "rowwise"}
+    settings = {"tensor_parallel": SIZE, "batch_size": 6, "gradient_accumulation_steps": 1}
+    return numbers(job(strategy, model=model, epochs=1, **settings))
 
 
 @scenario

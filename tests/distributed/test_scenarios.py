@@ -13,6 +13,7 @@ SAME = [
     "same_with_two_passes_and_a_rank_that_samples",
     "same_with_a_layer_unfrozen_later",
     "same_with_unused_and_sparse_parameters",
+    "same_split_over_all_processes",
     "same_export_and_hooks",
     "same_when_one_rank_skips_an_update_and_stops",
 ]
@@ -69,10 +70,10 @@ def test_a_rank_that_stands_in_keeps_its_generator_callbacks_and_buffers(seen, s
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_an_update_takes_one_gradient_sync_and_one_agreement_or_two_with_a_late_callback(
+def test_an_update_sends_no_gradient_late_and_takes_one_meeting_or_two_with_a_late_callback(
     seen, size
 ):
-    assert seen("gradient_syncs", size, "ddp") == [[[1, 1], [1, 2]]] * size
+    assert seen("gradient_syncs", size, "ddp") == [[[0, 1], [0, 2]]] * size
 
 
 @several

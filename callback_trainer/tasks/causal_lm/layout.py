@@ -3,20 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...data.batches import IGNORED_LABEL
+from ...data.batches import IGNORED_LABEL, to_device
 from .passes import Pass
 
 _PADDED_KEYS = {"input_ids", "attention_mask", "labels"}
 _PACKED_KEYS = {"input_ids", "position_ids", "labels"}
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory leaves the host free to go on."""
-    is_cuda = device.type == "cuda"
-    return (tensor.pin_memory() if is_cuda else tensor).to(device, non_blocking=is_cuda)
 
 
 class HostBatch:

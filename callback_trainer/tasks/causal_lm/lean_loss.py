@@ -39,6 +39,12 @@ class LeanLoss:
         self._rows_can_share = only_attends(base_of(model))
         self._proven: set[bool] = set()
 
+    @property
+    def takes_one_pass(self) -> bool:
+        """For a sharded model: whether no batch is split up, and none needs a second try."""
+        is_steady = _steady_length(base_of(self.model).config.get_text_config()) == math.inf
+        return bool(self._proven) and self._is_headless and self._rows_can_share and is_steady
+
     def mean(self, batch: HostBatch) -> Tensor | None:
         """The model's own loss, or `None` if only the model can compute that."""
         found = self._losses(batch, summed=True)

@@ -1,7 +1,7 @@
 """Loading the model that a recipe names."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,10 +39,18 @@ def explained(config: CausalLMConfig) -> Iterator[None]:
         ) from error
 
 
-def load_model(config: CausalLMConfig) -> Any:
+def load_model(config: CausalLMConfig, for_shards: bool, warn: Callable[[str], None]) -> Any:
+    """With `for_shards`, the weights stay in their files until each process reads its part."""
     dtype = "auto" if config.dtype == "auto" else getattr(torch, config.dtype)
     with explained(config):
         auto = transformers().AutoModelForCausalLM
+        if for_shards:
+            from ...distributed.pretrained import MustLoadWhole, open_pretrained
+
+            try:
+                return open_pretrained(auto, config.model, dtype=dtype, **config.model_options)
+            except MustLoadWhole as reason:
+                warn(f"Every process loads the whole of {config.model} first, since {reason}.")
         return auto.from_pretrained(config.model, dtype=dtype, **config.model_options)
 
 

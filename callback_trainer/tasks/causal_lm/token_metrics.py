@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.markers import priority
+from ...core.markers import only_watches, priority
 from ...training.trainer import Trainer
 
 
@@ -15,6 +15,7 @@ class TokenMetrics:
         self._tokens = self._examples = 0
 
     @priority(-100)  # while the mask is still the one that the host has a copy of
+    @only_watches
     def pre_step_callback(self, trainer: Trainer, batch: Any) -> None:
         if isinstance(batch, Mapping) and "attention_mask" in batch:
             self._tokens += int(trainer.on_host(batch["attention_mask"]).sum())
@@ -29,9 +30,7 @@ class TokenMetrics:
     def pre_log_callback(self, trainer: Trainer, metrics: dict[str, Any]) -> dict[str, Any] | None:
         if "samples_per_second" not in metrics or "loss" not in metrics:
             return None
-        tokens, examples = map(
-            sum, zip(*trainer.gather((self._tokens, self._examples)), strict=True)
-        )
+        tokens, examples = Trainer.sum_over_processes(trainer, self._tokens, self._examples)
         self._tokens = self._examples = 0
         rate = metrics["samples_per_second"] * tokens / max(1, examples)
         return metrics | _perplexity(trainer, metrics, "") | {"tokens_per_second": rate}

@@ -146,7 +146,7 @@ class CausalLMTrainer(Trainer):
         config = stock_settings(self.config)
         model: Any = super().create_model()
         if model is None:
-            model = load_model(config)
+            model = load_model(config, self.model_is_sharded, lambda m: self.report(m, "WARNING"))
         elif config.dtype != "float32" or config.model_options.keys() - hub_options(config):
             raise ConfigError("dtype and model_options are for loading, but a model was passed in.")
         known = min(self.__loaded_tokens, model.get_input_embeddings().num_embeddings)
@@ -168,6 +168,9 @@ class CausalLMTrainer(Trainer):
             return lean.unpacked_mean(self.model, HostBatch(batch, self.on_host))
         return self.model(**batch, use_cache=False).loss  # type: ignore[no-any-return]
 
+    def model_calls_per_batch(self) -> int | None:
+        return 1 if self.__is_lean and self.__lean_loss().takes_one_pass else None
+
     def log_probabilities(self, batch: Mapping[str, Tensor]) -> Tensor:
         """For each sequence of a padded batch, the log-probability of its labels."""
         losses = None
@@ -182,6 +185,5 @@ class CausalLMTrainer(Trainer):
 
     def __lean_loss(self) -> LeanLoss:
         if self.__lean is None or self.__lean.model is not self.unwrapped_model:
-            sharded = self.config.strategy == "fsdp"
-            self.__lean = LeanLoss(self.unwrapped_model, self.device, sharded)
+            self.__lean = LeanLoss(self.unwrapped_model, self.device, self.model_is_sharded)
         return self.__lean

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ...config.errors import ConfigError
+from ...data.batches import to_device
 from ...errors import TrainingError
 from ...randomness import preserved_randomness
 from ..causal_lm.config import CausalLMConfig
 from ..causal_lm.corpus import in_chunks
-from ..causal_lm.layout import to_device
 from ..causal_lm.token_file import pad_batch
 from ..causal_lm.trainer import CausalLMTrainer
 from .pairs import FORMS, Pairs, as_completions, pad_pairs
@@ -130,7 +130,7 @@ class DPOTrainer(CausalLMTrainer):
         if not hasattr(loader.dataset, "__len__"):
             raise ConfigError("dpo needs data with a length, to score it first. Or add LoRA.")
         size, count = self.config.batch_size, len(loader.dataset)
-        for start in range(self.rank * size, count, self.world_size * size):
+        for start in range(self.data_rank * size, count, self.data_size * size):
             rows = range(start, min(start + size, count))
             yield loader.collate_fn([loader.dataset[row] for row in rows])
 
