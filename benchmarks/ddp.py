@@ -1,7 +1,6 @@
 """Two processes, beside a hand-written `DistributedDataParallel` loop."""
 
 import json
-import os
 import sys
 
 import torch
@@ -11,51 +10,55 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from .defaults import Classifier, tensors
-from .timing import alternate, in_new_process, report, seconds
+from .timing import alternate, on_processes, report, seconds
 
-STEPS, BATCH, WIDTH = 100, 200, 400
+BATCH = 200
+SIZES = {"0.5 M": (400, 3, 100), "21 M": (1620, 8, 6)}
+"""By the number of parameters: the width, the hidden layers, and the updates in a round."""
 
 
 def run(options):
     if options.device == "cuda" and torch.cuda.device_count() < 2:
         print("\nTwo processes: not measured, since that needs two GPUs")
         return
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    costs = in_new_process(
-        *launcher, "-m", __spec__.name, options.folder, options.device, options.rounds
-    )
-    report("An update on two processes", costs, dict.fromkeys(costs, 1.10))
+    for size in SIZES:
+        costs = on_processes(2, __spec__.name, options.folder, options.device, options.rounds, size)
+        title = f"An update on two processes, {size} parameters"
+        report(title, costs, dict.fromkeys(costs, 1.05))
 
 
-def model():
-    hidden = [layer for _ in range(3) for layer in (nn.Linear(WIDTH, WIDTH), nn.ReLU())]
-    return nn.Sequential(nn.Linear(64, WIDTH), nn.ReLU(), *hidden, nn.Linear(WIDTH, 10))
+def model(width, depth):
+    hidden = [nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(depth)]
+    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
 
 
-def main(folder, device, rounds):
-    torch.manual_seed(0)
-    data = list(tensors(2 * STEPS * BATCH))  # fetched one by one on both sides
+def settings(folder, device):
     config = {"output_dir": folder, "device": device, "batch_size": BATCH, "optimizer": "sgd"}
-    config |= {"log_every": None, "save_at_end": False, "progress": False}
-    place = Classifier(config, model=model()).device  # connects the processes
+    return config | {"log_every": None, "save_at_end": False, "progress": False}
+
+
+def loop(network, data, place):
+    optimizer = torch.optim.SGD(network.parameters(), lr=1e-3)
+    for x, y in DataLoader(data, BATCH, sampler=DistributedSampler(data)):
+        F.cross_entropy(network(x.to(place)), y.to(place)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def main(folder, device, rounds, size):
+    *shape, steps = SIZES[size]
+    torch.manual_seed(0)
+    data = list(tensors(2 * steps * BATCH))  # fetched one by one on both sides
+    config = settings(folder, device)
+    place = Classifier(config, model=nn.Linear(1, 1)).device  # connects the processes
 
     def by_hand():
-        network = nn.parallel.DistributedDataParallel(model().to(place))
-        optimizer = torch.optim.SGD(network.parameters(), lr=1e-3)
-
-        def loop():
-            for x, y in DataLoader(data, BATCH, sampler=DistributedSampler(data)):
-                F.cross_entropy(network(x.to(place)), y.to(place)).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-
-        return seconds(loop, device) / STEPS
+        network = nn.parallel.DistributedDataParallel(model(*shape).to(place))
+        return seconds(lambda: loop(network, data, place), device) / steps
 
     def ours(*callbacks):
-        trainer = Classifier(config, model=model(), train_data=data, callbacks=callbacks)
-        return seconds(trainer.train, device) / STEPS
+        trainer = Classifier(config, model=model(*shape), train_data=data, callbacks=callbacks)
+        return seconds(trainer.train, device) / steps
 
     sides = {"hand-written DDP": by_hand, "ours": ours}
     sides["ours, with a post-step callback"] = lambda: ours(("post-step", lambda trainer: None))

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -51,6 +52,14 @@ def in_new_process(*arguments):
     if done.returncode:
         raise RuntimeError(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def on_processes(count, module, *arguments):
+    """What a module prints last, when so many processes of this machine run it together."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    launcher += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return in_new_process(*launcher, "-m", module, *arguments)
 
 
 def memory(kind="VmHWM"):
