@@ -11,6 +11,8 @@ NAMES = [
     "step",
     "defaults",
     "language",
+    "tuning",
+    "chat_templates",
     "imports",
     "long_run",
     "checkpoint",

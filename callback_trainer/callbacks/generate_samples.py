@@ -24,13 +24,15 @@ _ESCAPES = {
 class GenerateSamples:
     """At each save, appends a row to experiments.log: the step, then each prompt and its answer.
 
-    Decoding is greedy, so rows differ only because the model does. With `chat`, each prompt is a
-    user's turn; it defaults to whether the trainer's data is chat.
+    Decoding is greedy, so rows differ only because the model does.
     """
 
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+    """What to have the model answer."""
     max_new_tokens: Positive = 48
+    """The most tokens in an answer."""
     chat: bool | None = None
+    """Whether each prompt is a user's turn. By default, whether the trainer's data is chat."""
 
     def post_init_callback(self, trainer: Trainer) -> None:
         if trainer.tokenizer is None:

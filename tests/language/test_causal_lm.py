@@ -208,6 +208,7 @@ def test_memory_does_not_grow_with_the_file(tiny):
     assert peak(2500) < 1.2 * peak(500)
 
 
+@pytest.mark.slow
 def test_tokens_reach_workers_that_are_spawned(tiny):
     dataset = causal_lm(tiny, PAIRS).train_dataloader.dataset
     loaded = list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn"))

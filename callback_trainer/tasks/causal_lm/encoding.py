@@ -19,7 +19,10 @@ _ALPACA_HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "##
 
 
 class Example(NamedTuple):
+    """What the `tokenize` stage makes of one row."""
+
     input_ids: list[int]
+    """The tokens that the model reads."""
     labels: list[int]
     """As long as `input_ids`: the same token, or -100 where it does not count."""
     pack: bool = False

@@ -36,7 +36,7 @@ class LeanLoss:
         self.model, self._device, self._sharded = model, device, sharded
         self._cost = _CPU_PASS_COST if device.type == "cpu" else _GPU_PASS_COST
         self._is_headless = can_run_headless(model)
-        self._rows_can_share = only_attends(base_of(model))
+        self._rows_can_share = self._is_headless and only_attends(base_of(model))
         self._proven: set[bool] = set()
 
     @property

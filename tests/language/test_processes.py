@@ -1,0 +1,35 @@
+"""The language trainers on two processes, against one."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import started, torchrun
+from tiny_lm import PAIRS, make_llama, write_rows
+
+SCRIPT = Path(__file__).with_name("two_processes.py")
+
+
+@pytest.mark.slow
+def test_two_processes_learn_what_one_does_and_tokenise_once():
+    make_llama("base", tie_word_embeddings=True)
+    write_rows(PAIRS, "pairs.jsonl")
+    pairs = [{"prompt": p["prompt"], "chosen": p["completion"], "rejected": "no"} for p in PAIRS]
+    write_rows(pairs, "preferences.jsonl")
+    with started(*torchrun(2, SCRIPT)) as process:
+        script = runpy.run_path(str(SCRIPT))
+        alone = {job: script["run"](job, "ddp", 1).train() for job in script["JOBS"]}
+        output, _ = process.communicate()
+    assert process.returncode == 0, output
+    for job, loss, encodings in json.loads(Path("outcomes.json").read_text()):
+        assert loss == pytest.approx(alone[job].log_history[-1]["eval_loss"], abs=1e-5)
+        assert encodings == 2  # of the training rows and of the held-out ones
+    one, sharded = (
+        transformers.AutoModelForCausalLM.from_pretrained(f"merged {run}/exports/step-3")
+        for run in ("ddp 1", "fsdp 2")
+    )
+    tokens = torch.tensor([[258, 3, 4]])
+    torch.testing.assert_close(sharded(tokens).logits, one(tokens).logits, atol=1e-4, rtol=1e-4)
