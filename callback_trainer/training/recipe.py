@@ -50,7 +50,7 @@ def dump_recipe(trainer: Stages, path: Path | None) -> str:
 
 def _name_of(cls: Any) -> str:
     names = (cls.name,) if isinstance(cls.name, str) else cls.name or ()
-    if names and names[0] in BUILT_IN_TRAINERS:
+    if names and BUILT_IN_TRAINERS.get(names[0]) == f"{cls.__module__}:{cls.__qualname__}":
         return str(names[0])
     # A path works in a new process too, where nothing has registered the name.
     return import_path_of(cls) or str(names[0] if names else cls.__name__)
