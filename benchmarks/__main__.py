@@ -17,6 +17,9 @@ NAMES = [
     "long_run",
     "checkpoint",
     "ddp",
+    "fsdp",
+    "shards",
+    "scale",
     "data",
 ]
 

@@ -71,6 +71,11 @@ class DryRun(TorchDispatchMode):
         is_fake = any(isinstance(t, FakeTensor) for t in tensors) or (
             not tensors and _makes_many_floats(args, kwargs)
         )
+        if is_fake and func is torch.ops.aten._local_scalar_dense.default:
+            return torch.ones((), dtype=args[0].dtype).item()  # so that every check finds it finite
+        if func is torch.ops.aten.new_zeros.default and len(args[1]) == 3 and args[1][1] == 1:
+            # causal-lm gives its stand-in for the logits a class, which a fake tensor cannot have.
+            return torch.zeros(args[1], dtype=args[0].dtype)
         name = func.__name__.partition(".")[0].replace("_", "")
         if "c10d" in func.namespace and name not in _NOT_COLLECTIVES and tensors:
             name = name.removesuffix("base") if is_fake else "host"

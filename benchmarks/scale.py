@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from transformers.initialization import no_init_weights
 
 from callback_trainer import build_trainer
+from callback_trainer.config.recipes import Recipe
 from callback_trainer.distributed.ranks import Ranks
 
 from .dry_run import DryRun, pretend_to_be_one_of
@@ -99,12 +100,13 @@ def ours(model, after_update, folder, size, packing):
         row["attention_mask"] = torch.ones_like(tokens)
     settings = [f"model={folder}", f"output_dir={tempfile.mkdtemp(dir=folder)}", "device=cpu"]
     settings += [f"{key}=false" for key in ("save_at_end", "export_at_end", "progress", "packing")]
+    recipe = Recipe.read(EXAMPLES / f"llama_{size}.yaml").values
     trainer = build_trainer(
-        EXAMPLES / f"llama_{size}.yaml",
+        recipe | {"train_file": None},
         [*settings, "max_steps=2", "log_every=null", "save_every=null"],
         model=model,
+        train_data=DataLoader([row] * 8 * dist.get_world_size()),
     )
-    trainer.train_data = DataLoader([row] * 8 * dist.get_world_size(), trainer.config.batch_size)
     trainer.optimizer.register_step_post_hook(after_update)  # a callback would add a meeting
     trainer.train()
 

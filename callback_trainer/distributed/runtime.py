@@ -1,6 +1,7 @@
 """The device, and the connection to other processes, through accelerate."""
 
 import atexit
+import contextlib
 import os
 import socket
 import time
@@ -149,7 +150,8 @@ def connect(device: torch.device) -> Accelerator:
 def set_timeout(timeout: timedelta) -> None:
     """How long a collective may wait, in every process group that exists by now."""
     for group in list(dist.distributed_c10d._world.pg_map):  # torch has no public list of them
-        group.set_timeout(timeout)
+        with contextlib.suppress(RuntimeError):  # some backends, such as MPI, have no timeout
+            group.set_timeout(timeout)
 
 
 def _identify(device: torch.device) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 Region = tuple[slice, ...]
 _SLICE_BYTES = 4 << 20
@@ -50,10 +51,9 @@ def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     by_parts = collections.defaultdict(list)
     for tensor in tensors:
         by_parts[count_parts(tensor)].append(local(tensor).detach())
-    squares = torch.zeros((), device=tensors[0].device)
-    for parts, held in by_parts.items():
-        copies = dist.get_world_size() // parts
-        squares += torch.nn.utils.get_total_norm(held).float().square() / copies
+    # Each part is held by `world_size / parts` processes, and must count once.
+    terms = [get_total_norm(held).float().square() * parts for parts, held in by_parts.items()]
+    squares = torch.stack(terms).sum() / dist.get_world_size()
     dist.all_reduce(squares)
     return squares.sqrt()
 
