@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..checkpoint.errors import writing
 from ..config.schema import Count, Positive
-from ..core.markers import Skip, priority
+from ..core.markers import Skip, only_watches, priority
 from ..errors import TrainingError
 from ..tensors import map_tensors
 from ..training.trainer import Trainer
@@ -53,6 +53,7 @@ class NaNGuard(PerTrainer[Watch]):
         yield
         self._review_unseen_window(trainer)
 
+    @only_watches
     def post_backward_callback(self, trainer: Trainer, result: None, loss: Tensor) -> None:
         for _, losses in self.state_for(trainer)._window[-1:]:
             losses.append(loss.detach())

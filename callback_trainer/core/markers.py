@@ -45,7 +45,7 @@ def priority(value: float) -> Callable[[F], F]:
 
 
 def only_watches(function: F) -> F:
-    """For a built-in callback that neither skips nor calls the model, so ranks need not meet."""
+    """For a built-in callback that never skips, calls the model, or touches gradients."""
     vars(function)["__callback_only_watches__"] = True
     return function
 

@@ -29,20 +29,18 @@ def full_precision_layers(model: nn.Module) -> list[nn.Module]:
 def cast_where_autocast_does_not(
     model: nn.Module, dtype: torch.dtype, device: torch.device
 ) -> None:
-    cast = functools.partial(_cast_inputs, dtype)
+    def cast(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return map_tensors(functools.partial(_as_half, dtype), (args, kwargs))
 
     def outside_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
         return None if torch.is_autocast_enabled(device.type) else cast(module, args, kwargs)
 
-    model.register_forward_pre_hook(outside_autocast, with_kwargs=True)
+    model.register_forward_pre_hook(torch.compiler.disable(outside_autocast), with_kwargs=True)
     if device.type == "cpu":  # where these take no float32 input with half weights
         for module in model.modules():
             if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
-                module.register_forward_pre_hook(cast, with_kwargs=True)
+                module.register_forward_pre_hook(torch.compiler.disable(cast), with_kwargs=True)
 
 
-def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    def cast(item: Any) -> Any:
-        return item.to(dtype) if isinstance(item, Tensor) and item.is_floating_point() else item
-
-    return map_tensors(cast, (args, kwargs))
+def _as_half(dtype: torch.dtype, item: Any) -> Any:
+    return item.to(dtype) if isinstance(item, Tensor) and item.is_floating_point() else item

@@ -1,9 +1,10 @@
 """Averaging gradients during the backward pass, through `DistributedDataParallel`.
 
-That class is given a shell which holds the parameters and hands the loss through. The model is
-never wrapped, so it keeps its methods, and a loss may call it in any way.
+That class is given a bare list of the parameters, and its reducer is armed once the loss is known.
+The model is never wrapped, so it keeps its methods, and a loss may call it in any way.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,17 +25,8 @@ _SPARSE_FLAGS = {
 }
 
 
-class _Shell(nn.Module):
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.held = nn.ParameterList(parameters)
-
-    def forward(self, loss: Tensor) -> Tensor:
-        return loss
-
-
 class Overlap:
-    """For each backward pass: `plan`; if all ranks' plans agree, `attach`; afterwards `finish`."""
+    """For each backward pass: `plan`; if all ranks' plans agree, `arm`; afterwards `finish`."""
 
     def __init__(self) -> None:
         # By the parameters' nodes in the graph, to which a reducer's hooks are tied. A parameter
@@ -52,8 +44,8 @@ class Overlap:
         """A positive number for the parameters that the loss reaches, or 0 if DDP cannot serve."""
         nodes = _graph(loss)
         leaves = {id(n.variable): n for n in nodes if type(n) is _LEAF}
-        reached = [id(p) in leaves for p in parameters]
-        self._nodes = tuple(leaves[id(p)] for p in parameters if id(p) in leaves)
+        reached = [p.requires_grad and id(p) in leaves for p in parameters]
+        self._nodes = tuple(leaves[id(p)] for p in itertools.compress(parameters, reached))
         self._unreached = [p for p in parameters if p.requires_grad and id(p) not in leaves]
         if (
             not self._nodes
@@ -65,20 +57,20 @@ class Overlap:
             return 0
         return 1 + checksum(bytes(reached))
 
-    def attach(self, loss: Tensor) -> Tensor:
-        """The same loss, whose backward pass averages the planned gradients over the ranks."""
+    def arm(self) -> None:
+        """The next backward pass averages the planned gradients over the ranks."""
         if self._at_work:  # the last pass raised an error, and its reducer still waits
             self._reducers.popitem()[1]._remove_autograd_hooks()
-        reducer = self._reducers.pop(self._nodes, None) or self._build()
-        self._reducers[self._nodes], self._at_work = reducer, True
+        ddp = self._reducers.pop(self._nodes, None) or self._build()
+        self._reducers[self._nodes], self._at_work = ddp, True
         if len(self._reducers) > _KEPT:
             self._reducers.pop(next(iter(self._reducers)))._remove_autograd_hooks()
-        return reducer(loss)  # type: ignore[no-any-return]
+        ddp.reducer.prepare_for_backward([])
 
-    def _build(self) -> nn.Module:
-        shell = _Shell([node.variable for node in reversed(self._nodes)])
+    def _build(self) -> Any:
+        held = nn.ParameterList(node.variable for node in reversed(self._nodes))
         ddp = nn.parallel.DistributedDataParallel(
-            shell, init_sync=False, gradient_as_bucket_view=True
+            held, init_sync=False, gradient_as_bucket_view=True
         )
         # DDP would regroup its buckets after the first pass, so a resumed run would add in
         # another order than an unbroken one. It does so only once: now, last parameters first.

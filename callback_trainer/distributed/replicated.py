@@ -68,9 +68,9 @@ class Replicated:
     def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
         return self._overlap.plan(loss, parameters)
 
-    def overlapped(self, loss: Tensor) -> Tensor:
+    def begin_overlap(self) -> None:
         self._is_overlapped = True
-        return self._overlap.attach(loss)
+        self._overlap.arm()
 
     def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
         return checksum(_kinds_of_gradients(parameters)), self._buffers.layout()

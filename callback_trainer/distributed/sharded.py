@@ -95,8 +95,8 @@ class Sharded:
     def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
         return 0  # FSDP sends each block's gradients as soon as it has them
 
-    def overlapped(self, loss: Tensor) -> Tensor:
-        return loss
+    def begin_overlap(self) -> None:
+        raise AssertionError("there was no plan")
 
     def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
         return 0, self._buffers.layout()

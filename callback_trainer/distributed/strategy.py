@@ -39,13 +39,13 @@ class Strategy(Protocol):
         """The loss to go back from, or `None` if this batch is to add nothing."""
 
     def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
-        """For a window's last loss. If all ranks get one positive number, `overlapped` serves."""
+        """For a window's last loss. If all ranks get one positive number, they can overlap."""
 
     def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
         """Numbers for this rank's gradients and buffers, to compare at the end of a window."""
 
-    def overlapped(self, loss: Tensor) -> Tensor:
-        """The same loss, whose backward pass leaves the mean of the ranks' gradients."""
+    def begin_overlap(self) -> None:
+        """The planned backward pass, which comes next, leaves the mean of the ranks' gradients."""
 
     def combine(self, parameters: Sequence[Tensor], factor: float, alike: Sequence[bool]) -> None:
         """Make each gradient the sum over data ranks of `factor` times their own.

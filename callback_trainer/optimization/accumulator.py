@@ -189,22 +189,22 @@ class Accumulator:
 
     def overlap(
         self, loss: Tensor, parameters: list[nn.Parameter], may_skip: bool, may_ask: bool
-    ) -> Tensor:
+    ) -> None:
         """For a loss after whose backward pass nothing can happen before `close`.
 
         The ranks meet now, in place of then. If all have such a loss, its pass sends gradients.
         """
         plan, window = self._strategy.plan_overlap(loss, parameters), self.window
         if not plan:
-            return loss
+            return
         window.agreement = self._agree(may_skip, may_ask, plan)
         if not window.agreement.overlaps:
-            return loss
+            return
         # With this reference on every rank, the mean over the ranks is the window's mean.
         reference = window.agreement.totals.weight / self._ranks.data_size
         scale_gradients(parameters, window.reference / reference)
         self._factor, window.reference = window.losses[-1][1] / reference, reference
-        return self._strategy.overlapped(loss)
+        self._strategy.begin_overlap()
 
     def allow_unscaled_backward(self) -> None:
         """For an `optimizer_step` that makes gradients of its own."""

@@ -161,7 +161,7 @@ def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> 
             raise SkipBody
     try:
         if is_last and accumulator.closes_window:
-            loss = overlap_if_possible(trainer, loss)
+            overlap_if_possible(trainer, loss)
         if "backward" in parts.blueprint.overridden and loss.requires_grad:
             accumulator.scale_when_differentiated(loss)
         return body(trainer, loss, *args[1:], **kwargs)

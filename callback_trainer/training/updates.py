@@ -16,6 +16,7 @@ from .stages import Call, Stages, is_customised
 
 _CAN_SKIP_UPDATE = frozenset({"pre-optimizer-step", "around-optimizer-step"})
 _AFTER_A_WINDOW = _CAN_SKIP_UPDATE | {"post-optimizer-step", "around-step", "post-step"}
+_AFTER_BACKWARD = frozenset({"around-backward", "post-backward"})
 _LOOP_STAGES = frozenset({"epoch", "step", "optimizer_step"})
 
 
@@ -148,13 +149,14 @@ def _refuse_different_choices(parts: Parts) -> None:
         )
 
 
-def overlap_if_possible(trainer: Stages, loss: Tensor) -> Tensor:
+def overlap_if_possible(trainer: Stages, loss: Tensor) -> None:
     """For a window's last loss. Code that follows `backward` is to see its own gradients."""
     parts = trainer._loop_parts
-    if is_customised(trainer, "backward", "around", "post"):
-        return loss
+    events = trainer._callback_plan.events_that_may_act
+    if "backward" in parts.blueprint.overridden or not _AFTER_BACKWARD.isdisjoint(events):
+        return
     parameters = parts.optimizers.active_parameters()
-    return parts.accumulator.overlap(loss, parameters, _may_skip(trainer), _may_ask(trainer))
+    parts.accumulator.overlap(loss, parameters, _may_skip(trainer), _may_ask(trainer))
 
 
 def _may_skip(trainer: Stages) -> bool:
