@@ -119,6 +119,19 @@ CASES = {
         [say("system", "S"), *talk("q", "a", "r", "b")],
         "<go>s:<over><go>u:q<over><go>a:[a<over>]<go>u:Sr<over><go>a:[b<over>]",
     ),
+    "the template puts in turns of its own": (
+        template(
+            close="<over>{{ '<go>s:Go on.<over>' if m.role == 'assistant' and not loop.last }}"
+        ),
+        [*calling({"x": "<over>"}), *talk("", "a", "r")[1:]],
+        '<go>u:q<over><go>a:[{"x": "<over>"}<over>]<go>s:Go on.<over><go>t:9<over>'
+        "<go>a:[a<over>]<go>s:Go on.<over><go>u:r<over>",
+    ),
+    "the first token of the chat closes a turn": (
+        template(top="Be kind.<over>").replace("<go>", ""),
+        talk("q", "a"),
+        "Be kind.<over>u:q<over>a:[a<over>]",
+    ),
     "the text is changed": (
         template("{{ m.content | trim | upper }}"),
         talk(" q", "\na "),

@@ -2,7 +2,7 @@
 
 Each turn's text gets a mark, so that it can be found whatever it says and whatever the template
 does to earlier turns. An answer starts where the prompt that the model would be given ends. It
-ends with the last stop token before the next turn's text.
+ends with the first stop token behind its last words.
 """
 
 import bisect
@@ -78,16 +78,18 @@ class _MarkedChat:
                 raise Unsure(f"it leaves out message {index + 1} ({turn['role']})")
         for index, turn in enumerate(self.turns):
             for number in range(len(turn.get("tool_calls", ()))):
-                if not self._shows_call(index, number):
+                if self._behind_call(index, number) is None:
                     raise Unsure(f"it leaves out a tool call of message {index + 1}")
 
-    def _shows_call(self, index: int, number: int) -> bool:
+    def _behind_call(self, index: int, number: int) -> str | None:
+        """All of the chat that follows a call's arguments, if the template writes those."""
         turn = self.turns[index]
         calls = list(turn["tool_calls"])
         changed = calls[number]["function"] | {"arguments": {"at": mark(len(self.turns))}}
         calls[number] = calls[number] | {"function": changed}
         turns = [*self.turns[:index], turn | {"tool_calls": calls}, *self.turns[index + 1 :]]
-        return mark(len(self.turns)) in self.template.render(turns)
+        _, found, rest = self.template.render(turns).rpartition(mark(len(self.turns)))
+        return rest if found else None
 
     def span(self, index: int) -> Span:
         start = self._start(index)
@@ -95,8 +97,9 @@ class _MarkedChat:
         calls = "tool_calls" in self.turns[index]
         ending = self.template.ending(calls, next_role)
         if ending.stop is not None:
-            end = self.text.rfind(ending.stop, start, limit) + len(ending.stop)
-            is_found = end >= start + len(ending.stop)
+            _, stop, rest = self._behind_answer(index, start).partition(ending.stop)
+            end = len(self.text) - len(rest)
+            is_found = bool(stop) and self.text.endswith(stop + rest) and start < end <= limit
         else:
             end = start + len(self.text[start:limit].removesuffix(ending.header).rstrip())
             is_found = self.text.endswith(ending.header, 0, limit)
@@ -108,6 +111,11 @@ class _MarkedChat:
         # An earlier turn may close with a token that also stands within answers.
         stop = ending.stop and (self.template.ending(calls, None).stop or ending.stop)
         return Span(self._without_marks(start), self._without_marks(end), stop)
+
+    def _behind_answer(self, index: int, start: int) -> str:
+        if calls := self.turns[index].get("tool_calls"):
+            return self._behind_call(index, len(calls) - 1) or ""
+        return self.text[self.places.get(index, start) :]
 
     def _start(self, index: int) -> int:
         earlier = self.turns[:index]

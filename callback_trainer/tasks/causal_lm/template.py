@@ -154,7 +154,8 @@ class Template:
         added = self._tokenizer.get_added_vocab()
         start = self._pieces(self._probe([_turn("user", 0)]).partition(mark(0))[0])
         skipped = {self._tokenizer.bos_token, *self._stops}
-        opener = next((piece for piece in start if piece in added and piece not in skipped), None)
+        first = next((piece for piece in start if piece.strip() and piece not in skipped), None)
+        opener = first if first in added else None
         before = itertools.takewhile(lambda piece: piece != opener, pieces)
         return [piece for piece in before if piece in added and piece.strip()]
 
