@@ -107,10 +107,10 @@ class Rollback(PerTrainer[RollbackState]):
         state.has_begun = True
         before, folder = state.anchors, relative_to_run(Path(destination), run)
         state.add_anchor(Anchor(trainer.global_step, folder, trainer.data_position))
+        _pin_anchors(trainer, state)
         if (yield) is None:  # a callback has skipped the save
             state.anchors = before
-        elif trainer.rank == 0:
-            pin(run, [anchor.folder for anchor in state.anchors])
+            _pin_anchors(trainer, state)
 
     def _is_fixed_step(self, trainer: Trainer) -> bool:
         config, step = trainer.config, trainer.global_step
@@ -177,13 +177,17 @@ class Rollback(PerTrainer[RollbackState]):
         back_to = min((retreat.back_to for retreat in later), default=math.inf)
         if trainer.global_step <= back_to:
             state.retreats = [*state.retreats, *later]
+            _pin_anchors(trainer, state)
             if not state.anchors:
                 self._ask_for_snapshot(trainer)
-            elif trainer.rank == 0:
-                pin(run, [anchor.folder for anchor in state.anchors])
         elif earlier := [anchor for anchor in state.anchors if anchor.step <= back_to]:
             trainer.report(f"Rollback: completing the way back to step {back_to}.")
             trainer.load(run / earlier[-1].folder)
+
+
+def _pin_anchors(trainer: Trainer, state: RollbackState) -> None:
+    if trainer.rank == 0:
+        pin(trainer.run_folder, [anchor.folder for anchor in state.anchors])
 
 
 def _from_main(trainer: Trainer, work: Callable[[], T]) -> T:

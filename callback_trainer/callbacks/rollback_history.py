@@ -54,9 +54,9 @@ class RollbackState:
 
     def add_anchor(self, anchor: Anchor) -> None:
         """Of those before any trouble, the newest is for going back and one is in reserve."""
+        self.anchors = [*(a for a in self.anchors if a.step < anchor.step), anchor]
         outdated = self.anchors_before_trouble(anchor.step)[:-2]
-        kept = [a for a in self.anchors if a not in outdated and a.step < anchor.step]
-        self.anchors = [*kept, anchor]
+        self.anchors = self.anchors[len(outdated) :]
 
     def omits(self, step: int, position: Position) -> bool:
         return any(r.back_to == step and position < r.omitted_until for r in self.retreats)

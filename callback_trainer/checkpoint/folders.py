@@ -119,6 +119,7 @@ def tidy(run: Path) -> None:
 def pin(run: Path, folders: Iterable[str]) -> None:
     """Have retention spare these folders, named from the run folder, in place of earlier ones."""
     with writing(run / PINNED):
+        run.mkdir(parents=True, exist_ok=True)  # a save survives the removal of the run folder
         replace_text(run / PINNED, json.dumps(list(folders)))
 
 

@@ -30,8 +30,11 @@ def normalise_spec(spec: Any, folder: Path) -> Spec:
             return {name: anchored(value, folder)}
         if value is None or isinstance(value, Mapping):
             return {anchored(str(name), folder): dict(value or {})}
+    shown = repr(spec)
+    if isinstance(spec, Mapping):  # only its names, since the values may be credentials
+        shown = "{" + ", ".join(f"{name!r}: ..." for name in spec) + "}"
     raise ValueError(
-        f"{spec!r} names no callback. Write `- Name`, `- Name: {{argument: value}}` or "
+        f"{shown} names no callback. Write `- Name`, `- Name: {{argument: value}}` or "
         "`- pre-step: file.py:function`. Objects go to the trainer's `callbacks` argument."
     )
 

@@ -273,3 +273,12 @@ def test_a_written_recipe_still_runs_and_says_what_it_lacks(capsys):
     assert "hush" not in text and "auto_mkdir: true" in text
     hard_job("run", build_trainer("dumped.yaml").get_callback(Mirror), max_steps=1).train()
     assert "hides credentials" in capsys.readouterr().err and steps_in("copy/checkpoints") == [1]
+
+
+@pytest.mark.parametrize(
+    "spec", [{"Mirror": "s3://key:hush@bucket"}, {"Mirror": None, "options": {"secret": "hush"}}]
+)
+def test_a_recipe_with_a_mistake_is_refused_without_its_credentials(spec):
+    with pytest.raises(ValueError, match="'Mirror'.*names no callback") as refusal:
+        build_trainer({"trainer": "demo", "callbacks": [spec]})
+    assert "hush" not in str(refusal.value)

@@ -11,7 +11,18 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ask, at_step, hard_job, net, outcome, points, records, regression, weights
+from support import (
+    ask,
+    at_step,
+    hard_job,
+    net,
+    outcome,
+    points,
+    records,
+    regression,
+    steps_in,
+    weights,
+)
 
 from callback_trainer import Mirror, Rollback, TrainingError
 from callback_trainer.callbacks.spikes import LossLevel
@@ -185,6 +196,11 @@ def test_it_can_join_a_run_that_has_begun():
     regression(at_step(7, ask("pause")), data=points(60), **settings).train()
     job(poisoned(18, by=math.nan), save_every=None).train()
     assert [entry["back_to"] for entry in rollbacks()] == [7]
+
+
+def test_retention_spares_one_state_in_reserve_and_no_more():
+    job(points(60), keep_last=1).train()
+    assert steps_in("run/checkpoints") == [25, 30]
 
 
 def test_it_needs_a_log():
