@@ -97,9 +97,9 @@ class _MarkedChat:
         calls = "tool_calls" in self.turns[index]
         ending = self.template.ending(calls, next_role)
         if ending.stop is not None:
-            _, stop, rest = self._behind_answer(index, start).partition(ending.stop)
+            _, found, rest = self._behind_answer(index, start).partition(ending.stop)
             end = len(self.text) - len(rest)
-            is_found = bool(stop) and self.text.endswith(stop + rest) and start < end <= limit
+            is_found = bool(found) and self.text.endswith(found + rest) and start < end <= limit
         else:
             end = start + len(self.text[start:limit].removesuffix(ending.header).rstrip())
             is_found = self.text.endswith(ending.header, 0, limit)
