@@ -20,16 +20,19 @@ class Patience(SavedFields):
 
 @dataclass(config=CHECKED, eq=False)
 class EarlyStopping(PerTrainer[Patience]):
-    """Stops after `patience` evaluations in a row that beat the best by `min_delta` or less.
+    """Stops a run whose metric no longer improves. Only the loop's own evaluations count.
 
-    `metric` defaults to `metric_for_best`, else to `eval_loss`. Without `greater_is_better`, the
-    config or the metric's name tells the direction. Only the loop's own evaluations count.
+    The run stays ended when it is resumed, unless `patience` is raised.
     """
 
     metric: str | None = None
+    """The metric to watch. By default `metric_for_best`, else `eval_loss`."""
     patience: Positive = 3
+    """How many evaluations in a row may bring no improvement."""
     min_delta: Rate = 0.0
+    """An evaluation must beat the best by more than this."""
     greater_is_better: bool | None = None
+    """Which way the metric counts. By default the config or the metric's name decides."""
 
     def new_state(self, trainer: Trainer) -> Patience:
         return Patience()

@@ -17,16 +17,19 @@ from .base import CHECKED
 
 @dataclass(config=CHECKED, eq=False)
 class Mixup:
-    """Blends each batch with a shuffled copy of itself, in a ratio drawn from Beta(alpha, alpha).
+    """Blends each training batch with a shuffled copy of itself.
 
-    Class labels become probabilities, which `cross_entropy` accepts. `num_classes` defaults to
-    the width of the model's last linear layer. `inputs` and `targets` are places in the batch.
+    Class labels become probabilities, which `cross_entropy` accepts.
     """
 
     alpha: Annotated[float, Field(gt=0)] = 0.2
+    """The ratio of each blend is drawn from Beta(alpha, alpha)."""
     num_classes: Positive | None = None
+    """By default, the width of the model's last linear layer."""
     inputs: int | str = 0
+    """The position or key of the inputs in the batch."""
     targets: int | str = 1
+    """The position or key of the targets."""
 
     def pre_step_callback(self, trainer: Trainer, batch: Any) -> Any:
         mixed: Any = dict(batch) if isinstance(batch, Mapping) else list(batch)

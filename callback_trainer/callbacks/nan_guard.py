@@ -32,12 +32,13 @@ class Watch(SavedFields):
 class NaNGuard(PerTrainer[Watch]):
     """Skips an update whose loss or gradients are not finite, and undoes its running statistics.
 
-    The first `keep` offending batches go to `nan/` in the run folder, for `torch.load`. After
-    `max_in_a_row` such updates the run fails.
+    It names the step and the rank.
     """
 
     max_in_a_row: Positive = 5
+    """The run fails after so many such updates in a row."""
     keep: Count = 10
+    """So many offending batches go to `nan/` in the run folder, for `torch.load`."""
 
     def new_state(self, trainer: Trainer) -> Watch:
         return Watch()

@@ -21,8 +21,11 @@ class TimeLimit(PerTrainer[Clock]):
     """Pauses the run once `train()` has lasted so long. A resumed run gets as long again."""
 
     seconds: Rate = 0.0
+    """The limit is the sum of these three."""
     minutes: Rate = 0.0
+    """Minutes to add to that."""
     hours: Rate = 0.0
+    """Hours to add to that."""
 
     def __post_init__(self) -> None:
         if not (self.seconds or self.minutes or self.hours):

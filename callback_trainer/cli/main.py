@@ -52,7 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands["preview"].add_argument(
         "--examples", type=int, default=3, metavar="N", help="how many (default: %(default)s)"
     )
-    commands["plot"].add_argument("runs", nargs="+", metavar="RUN")
+    commands["plot"].add_argument("runs", nargs="+", metavar="RUN", help="the folders of runs")
     commands["plot"].add_argument("-o", "--output", metavar="FILE", help="default: plot.png")
     compare = commands["compare"]
     for side in ("a", "b"):

@@ -11,6 +11,8 @@ from .settings import Settings
 
 
 class LossLog(TypedDict):
+    """The losses that an `after_train_step` hook gets."""
+
     loss: float
     """The update's weighted mean loss over all processes."""
     local_loss: float
@@ -18,14 +20,22 @@ class LossLog(TypedDict):
 
 
 class OtherLog(TypedDict):
+    """The other numbers that an `after_train_step` hook gets."""
+
     learning_rate: float
+    """The rate that the update used."""
     grad_norm: float | None
+    """The norm before clipping, if `max_grad_norm` is set."""
     samples_seen: int
+    """Examples so far, over all processes."""
     step_time: float
+    """Seconds since the update before."""
 
 
 @runtime_checkable
 class TrainStepHook(Protocol):
+    """A function for `after_train_step`. The totals are `None` if they are not known."""
+
     def __call__(
         self,
         *,
@@ -40,6 +50,8 @@ class TrainStepHook(Protocol):
 
 @runtime_checkable
 class CheckpointHook(Protocol):
+    """A function for the hooks after saves. `checkpoint` is the folder."""
+
     def __call__(
         self,
         *,
@@ -73,9 +85,13 @@ class HooksConfig(Settings):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     after_train_step: list[TrainStepHook] | TrainStepHook = []
+    """Called after each update, as a `TrainStepHook`. Its arguments are read from the device."""
     after_save_dcp: list[CheckpointHook] | CheckpointHook = []
+    """Called when a checkpoint is durable, as a `CheckpointHook`."""
     after_save_snapshot: list[CheckpointHook] | CheckpointHook = []
+    """The same for a snapshot."""
     after_save_hf: list[CheckpointHook] | CheckpointHook = []
+    """The same for an export."""
 
     @field_validator("*", mode="before")
     @classmethod

@@ -14,15 +14,25 @@ _LEVELS = {"0": "off", "1": "module", "2": "function"}
 
 class CheckerOptions(Settings):
     level: Literal["off", "module", "function"] = "module"
+    """`module` (1) records each module's inputs and outputs, their gradients, and the parameters'
+    gradients. `function` (2) adds every operator's outputs, and `off` (0) records nothing."""
     format: Literal["simple", "md5"] = "simple"
+    """`simple` keeps the minimum, maximum, mean, root mean square, first values, and counts of NaN
+    and infinity. `md5` adds a hash."""
     md5_tolerance: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Round to multiples of this before hashing. Values on either side of a boundary differ."""
     save_tensors: bool = False
+    """Also write `.npy` files, with half precision as float32."""
     keep_last: Annotated[int, Field(gt=0)] | None = None
+    """Keep those files for only so many of the latest updates."""
     steps: list[tuple[int, float]] = [(1, 10)]
-    """Ranges of updates, with both ends included."""
+    """The updates to record, written as in `7`, `3-5,9`, `100-` or `all`."""
     modules: list[str] = ["*"]
+    """Patterns of dotted names. The model itself is `(model)`."""
     stop_on_nonfinite: bool = False
+    """Raise `NonFiniteError` at the first such value within `steps` and `modules`."""
     path: Path | None = None
+    """By default `precision/` in the run folder; without a trainer, a new `precision-<time>`."""
 
     @classmethod
     def parse(cls, text: str, keywords: dict[str, Any]) -> "CheckerOptions":

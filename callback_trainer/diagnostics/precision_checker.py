@@ -27,10 +27,10 @@ class NonFiniteError(UserError):
 
 
 class PrecisionChecker:
-    """A trainer's callback, or `with PrecisionChecker(model, ...) as checker:` without one.
+    """Records the tensors that pass through a model, to find a NaN or a divergence.
 
-    Options are keywords, or one string such as `"level=1,format=md5"`. docs/debugging.md lists
-    them. Without a trainer, call `checker.step()` after each update.
+    Options are keywords, or one string such as `"level=1,format=md5"`. Without a trainer, use
+    `with PrecisionChecker(model, ...) as checker:`, and call `checker.step()` after each update.
     """
 
     def __init__(
