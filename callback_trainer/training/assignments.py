@@ -37,6 +37,8 @@ def assign(trainer: Any, name: str, value: Any) -> Any:
             return value if held is None else held
     elif name.startswith(_PREFIXES) or name.endswith("callback"):
         _report_callback_method(trainer, name, value)
+    elif callable(value) and hasattr(getattr(type(trainer), name, None), "__wrapping__"):
+        _report_hidden_stage(trainer, name, value)
     return value
 
 
@@ -60,6 +62,17 @@ def _report_callback_method(trainer: Any, name: str, value: Any) -> None:
     else:
         return
     warnings.warn(f"trainer.{name} {problem}, or use add_callback(event, fn).", stacklevel=4)
+
+
+def _report_hidden_stage(trainer: Any, name: str, value: Any) -> None:
+    parts = getattr(trainer, "_loop_parts", None)
+    is_put_back = getattr(value, "__func__", None) is getattr(type(trainer), name)
+    if parts is None or is_put_back or name in trainer._stages_that_give_way:
+        return
+    parts.notices.warn_once(
+        f"trainer.{name} now hides the stage {name}(), whose callbacks and bookkeeping are lost "
+        "unless the new function calls it. Override it in a subclass, or use add_callback()."
+    )
 
 
 def _set_config(trainer: Any, parts: Parts, config: Any) -> None:

@@ -148,3 +148,10 @@ def test_keys_that_an_override_leaves_unused_or_that_change_too_late_are_reporte
     printed = capsys.readouterr().err
     assert "sets learning_rate to 0.2" in printed and "sets scheduler to cosine" in printed
     assert "config.weight_decay was changed after" in printed
+
+
+def test_a_stage_that_is_hidden_on_an_instance_is_reported(capsys):
+    trainer = linear([1])
+    trainer.loss = trainer.model
+    assert trainer.train().global_step == 1
+    assert "hides the stage loss()" in capsys.readouterr().err
