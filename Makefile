@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-gpu lint docs reference bench
+.PHONY: demo test test-slow test-simulated test-gpu lint docs reference bench
 
 demo: $(VENV)/.base
 	$(BIN)/callback-trainer demo
@@ -13,6 +13,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
+
+test-simulated: $(VENV)/.dev
+	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python -m pytest -p simulated_device -m gpu -n 2 --dist loadfile
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu

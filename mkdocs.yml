@@ -27,7 +27,10 @@ nav:
       - checkpoints.md
       - unattended.md
       - processes.md
+      - devices.md
       - language-models.md
+      - language-data.md
+      - preferences.md
       - built-in-callbacks.md
       - other-trainers.md
       - debugging.md

@@ -89,7 +89,10 @@ def test_the_divergence_walk_through(capsys):
 
 
 def test_every_event_and_key_is_documented_and_every_public_name_exists():
-    loop, config = blocks("docs/loop.md", "text")[0], (ROOT / "docs/reference/config.md").read_text()
+    loop, config = (
+        blocks("docs/loop.md", "text")[0],
+        (ROOT / "docs/reference/config.md").read_text(),
+    )
     for stage in regression()._callback_plan.stages:
         assert f"{stage.method}({', '.join(stage.arguments)})" in loop
     assert [key for key in TrainerConfig.model_fields if f"`{key}`" not in config] == []

@@ -26,10 +26,11 @@ class Average(SavedFields):
 class EMA(PerTrainer[Average]):
     """Evaluates, predicts with and exports the average, which starts at the initial weights.
 
-    After each update, `average = decay * average + (1 - decay) * weights`. Buffers stay as is.
+    Buffers are not averaged. Each process saves its own copy.
     """
 
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """After each update, `average = decay * average + (1 - decay) * weights`."""
 
     def new_state(self, trainer: Trainer) -> Average:
         return Average()

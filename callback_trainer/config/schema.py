@@ -141,6 +141,7 @@ class TrainerConfig(Settings):
 
     @property
     def epoch_limit(self) -> int | None:
+        """`epochs`, or 1 if no limit is set."""
         return 1 if self.epochs is None and self.max_steps is None else self.epochs
 
     @field_validator(

@@ -94,9 +94,11 @@ class TrainerState:
         self.best_metric = self.best_step = None
 
     def state_dict(self) -> dict[str, Any]:
+        """The counters, as a checkpoint holds them."""
         return {key: getattr(self, key) for key in _SAVED} | {"grad_norm": self.grad_norm}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         vars(self).update({key: state[key] for key in _SAVED})
         norm = state.get("grad_norm")
         self.grad_norm_on_device = None if norm is None else torch.tensor(norm, dtype=torch.float64)

@@ -357,6 +357,7 @@ class Trainer(CallbackMixin):
 
     @property
     def steps_per_epoch(self) -> int | None:
+        """The updates in one epoch, if the data's length tells."""
         return self._loop_parts.steps_per_epoch()
 
     @property

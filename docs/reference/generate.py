@@ -72,11 +72,13 @@ def is_attribute(member):
 
 
 def members_of(cls):
-    """What the class itself declares for users. A constructor's assignments need a docstring."""
+    """What the class itself declares for users, without its overrides and constructor's fields."""
+    inherited = {name for base in cls.mro() for name in base.members}
     for name, member in cls.members.items():
-        is_hidden = name.startswith(("_", *INTERNAL_METHODS)) or name.endswith("_callback")
-        is_incidental = member.docstring is None and not is_stage(member)
-        if not (is_hidden or member.is_alias or is_incidental):
+        if name.startswith(("_", *INTERNAL_METHODS)) or name.endswith("_callback"):
+            continue
+        is_new_code = name not in inherited and (member.is_function or "property" in member.labels)
+        if not member.is_alias and (member.docstring is not None or is_new_code):
             yield member
 
 
@@ -111,12 +113,13 @@ def fields_table(value, word):
 
 def section(name):
     member, value = public(name), getattr(callback_trainer, name)
+    is_made_by_users = member.is_class and name not in OF_A_RUN
+    has_constructor = is_made_by_users and "__init__" in member.members
     yield f"## {name}"
     if member.is_function:
         yield call_of(member)
-    elif member.is_class and "__init__" in member.members and not dataclasses.is_dataclass(value):
-        if name not in OF_A_RUN:
-            yield call_of(member["__init__"], name)
+    elif has_constructor and not dataclasses.is_dataclass(value):
+        yield call_of(member["__init__"], name)
     yield text_of(member)
     fields = getattr(value, "__pydantic_fields__", {})
     if fields:
@@ -161,15 +164,15 @@ def pages():
     return {
         "trainer.md": page(
             "Trainers and their stages",
-            "Every stage has a `pre-`, an `around-` and a `post-` event, and its parameters are the "
-            "names that [callbacks](../callbacks.md) can ask for. [The loop](../loop.md) shows "
+            "Every stage has a `pre-`, an `around-` and a `post-` event, and its parameters are "
+            "the names that [callbacks](../callbacks.md) can ask for. [The loop](../loop.md) shows "
             "their order.",
             [*TRAINERS, *OF_A_RUN],
         ),
         "config.md": page(
             "Config keys",
-            "The keys of a [config or recipe](../config.md), with defaults as a recipe spells them. "
-            "Each trainer's config also has the keys of the one that it builds on.",
+            "The keys of a [config or recipe](../config.md), with defaults as a recipe spells "
+            "them. Each trainer's config also has the keys of the one that it builds on.",
             CONFIGS,
         ),
         "callbacks.md": page(
@@ -188,7 +191,7 @@ def pages():
 
 
 def main(check):
-    note = "<!-- Written by generate.py from the docstrings. Edit those, then run `make reference`. -->"
+    note = "<!-- Made from the docstrings. Edit those, then run `make reference`. -->"
     texts = {HERE / name: "\n\n".join([note, *parts]) + "\n" for name, parts in pages().items()}
     if undescribed:
         sys.exit(f"These need a docstring: {', '.join(undescribed)}")
