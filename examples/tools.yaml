@@ -1,7 +1,7 @@
 # Teaches a chat model to call tools, and exports a plain model. Needs the `hf` extra.
 #   callback-trainer preview examples/tools.yaml
 #   callback-trainer train examples/tools.yaml
-#   python examples/tools_ask.py runs/tools/exports/step-27 "Is it raining in Porto?"
+#   python examples/tools_ask.py runs/tools/exports/step-27 "What is 12 times 7.5?"
 trainer: causal-lm
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 chat_template: tools.jinja
