@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from support import TESTS
 
 SCRIPT = TESTS / "distributed/language_layouts.py"
-alone = runpy.run_path(SCRIPT)
+alone = runpy.run_path(str(SCRIPT))
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 

@@ -8,7 +8,7 @@ from devices import BOTH, launch
 from support import TESTS, weights
 
 SCRIPT = TESTS / "distributed/layouts.py"
-alone = runpy.run_path(SCRIPT)
+alone = runpy.run_path(str(SCRIPT))
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 

@@ -29,7 +29,7 @@ def seen(tmp_path_factory):
         (root / name).mkdir()
         strategies = ["ddp"] if size == 3 else ["ddp", "fsdp"]
         launcher = torchrun(size) if size > 1 else []
-        python(*launcher, TESTS / "distributed/scenarios.py", root / name, *strategies)
+        python(*launcher, TESTS / "distributed/scenarios.py", root / name, *strategies, timeout=400)
         results[size] = [
             json.loads((root / name / f"rank-{r}.json").read_text()) for r in range(size)
         ]
