@@ -1,4 +1,4 @@
-"""Mixed precision under FSDP: weights are gathered in half precision, and reduced in float32.
+"""bf16 under FSDP: weights are gathered in half precision, and reduced in float32.
 
 Autocast alone would gather float32 weights, and keep a half copy of the whole model for the
 backward pass. Inputs are left to autocast, which rounds only what it must.

@@ -65,6 +65,11 @@ class Overlap:
         self._reducers[self._nodes], self._at_work = ddp, True
         if len(self._reducers) > _KEPT:
             self._reducers.pop(next(iter(self._reducers)))._remove_autograd_hooks()
+        # A gradient that lies in a bucket already, as in a new reducer, would be divided by the
+        # number of ranks, and any other multiplied by the inverse. A resume needs the same bits.
+        for parameter in (node.variable for node in self._nodes):
+            if parameter.grad is not None and parameter.grad._is_view():
+                parameter.grad = parameter.grad.clone()
         ddp.reducer.prepare_for_backward([])
 
     def _build(self) -> Any:

@@ -32,7 +32,9 @@ class Sharded:
     def __init__(
         self, ranks: Ranks, device: torch.device, layout: Layout, half: torch.dtype | None
     ) -> None:
-        self._ranks, self._device, self._layout, self._half = ranks, device, layout, half
+        self._ranks, self._device, self._layout, self._autocast = ranks, device, layout, half
+        # Gathered in fp16, any weight's gradient could overflow, also where autocast keeps float32.
+        self._half = half if half is torch.bfloat16 else None
         self._mesh = layout.mesh(device.type)
 
     def place(self, model: nn.Module, optimizer: Any, hooks: Placing) -> None:
@@ -52,9 +54,10 @@ class Sharded:
         if empty:
             self._fill(model, empty, hooks.init_weights)
         _fix_dtypes_of_gradients(model)
+        dtypes = {parameter.dtype for parameter in model.parameters()}
         # Ranks that do not meet before a pass cannot agree on a higher reference weight. So that
         # the bits do not depend on meetings, only fp16, which needs the range, ever raises it.
-        self.may_rescale = torch.float16 in {self._half, *(p.dtype for p in model.parameters())}
+        self.may_rescale = torch.float16 in {self._autocast, *dtypes}
         make_room = functools.partial(hooks.make_room, may_rescale=self.may_rescale)
         self._lockstep = Lockstep(model, units, self._ranks, self._device, make_room)
         self._model = model

@@ -78,10 +78,10 @@ def test_a_large_job_meets_by_reductions_to_the_same_effect(seen):
     assert seen("as_a_large_job") == [[tallies, seen("skipping")[0]["2 shards, split in 2"]]] * 4
 
 
-def test_weights_are_gathered_in_half_precision_and_kept_in_full(seen):
+def test_weights_are_gathered_in_bf16_and_kept_in_full(seen):
     full, bf16, fp16 = seen("half_precision")[0]
     assert [run[:2] for run in (full, bf16, fp16)] == [
-        [f"torch.{name}", "torch.float32"] for name in ("float32", "bfloat16", "float16")
+        [f"torch.{name}", "torch.float32"] for name in ("float32", "bfloat16", "float32")
     ]
     assert [bf16[2], fp16[2]] == pytest.approx([full[2]] * 2, rel=0.05)
 
