@@ -51,7 +51,7 @@ def train_and_export(name, models, folder):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    sharded_export._FILE_BYTES, shards._SLICE_BYTES = 40_000, 3_000
+    sharded_export._FILE_BYTES, shards._SLICE_BYTES = 25_000, 3_000
     read_whole, materialize = {}, StoredParameter.materialize
     for name in JOBS:
         with (
