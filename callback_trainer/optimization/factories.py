@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..checkpoint.tree import is_sharded
 from ..config.choices import is_chosen, setting
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
@@ -87,6 +88,10 @@ def _named(
 ) -> Any:
     settings = _settings(config)
     devices = _FUSED_ON.get(name, ()) if config.fused_optimizer else ()
+    if name == "adafactor" and any(is_sharded(p) and p.dim() > 1 for p in parameters):
+        raise ConfigError("torch's Adafactor cannot step sharded weights. Choose adamw or muon.")
+    if name == "sgd" and any(map(is_sharded, parameters)):
+        devices = ()  # torch cannot run that kernel on shards
     has_sparse_gradients = any(getattr(m, "sparse", False) is True for m in model.modules())
     if not has_sparse_gradients and all(p.device.type in devices and _fuses(p) for p in parameters):
         settings["fused"] = True

@@ -212,6 +212,14 @@ def dropout_in_a_tensor_group():
     return [norm, torch.equal(weights(unbroken), weights(resumed))]
 
 
+def each_optimizer():
+    """On a GPU each takes another way through torch, and here its weights lie on two meshes."""
+    layout = SPLIT if SIZE > 1 else {}
+    settings = {"learning_rate": 1e-3, "data": points(8), "eval_data": None}
+    names = "adam", "adagrad", "rmsprop"
+    return [value for name in names for value in numbers(job(layout, optimizer=name, **settings))]
+
+
 def drawn_in_shards():
     class Drawing(Regression):
         def init_weights(self, model):
@@ -339,6 +347,7 @@ def refusals():
         "different inputs": message(lambda: job(SPLIT, by_rank)),
         "got no values": message(lambda: job(fsdp, model=meta())),
         "model_calls_per_batch() gave 2": message(lambda: job(fsdp, cls=Lying)),
+        "Adafactor": message(lambda: job(fsdp, optimizer="adafactor")),
         "drop_last": message(lambda: job({}, model=nn.Sequential(nn.SyncBatchNorm(4)))),
     }
 
@@ -347,7 +356,7 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     results = {run.__name__: {name: run(LAYOUTS[name]) for name in SAME[run]} for run in SAME}
     others = [moved_checkpoints, dropout_in_a_tensor_group, drawn_in_shards, meetings]
-    others += [ways_to_average, changing_buffers, synced_norms]
+    others += [each_optimizer, ways_to_average, changing_buffers, synced_norms]
     for run in [*others, as_a_large_job, half_precision, refusals]:
         results[run.__name__] = run()
     Path(f"rank-{RANK}.json").write_text(json.dumps(results))

@@ -56,6 +56,10 @@ def test_a_checkpoint_moves_through_every_layout(seen):
     assert seen("moved_checkpoints") == [close_to(weights(trainer).tolist())] * 4
 
 
+def test_each_optimizer_steps_split_and_whole_weights_together(seen):
+    assert seen("each_optimizer") == [close_to(alone["each_optimizer"]())] * 4
+
+
 def test_a_tensor_group_shares_its_dropout_and_resumes_exactly(seen):
     (norm, resumes_exactly), *others = seen("dropout_in_a_tensor_group")
     assert norm != [1, 1, 1, 1] and resumes_exactly
