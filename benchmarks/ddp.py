@@ -13,7 +13,7 @@ from .defaults import Classifier, tensors
 from .timing import alternate, on_processes, report, seconds
 
 BATCH = 200
-SIZES = {"0.5 M": (400, 3, 100), "21 M": (1620, 8, 6)}
+SIZES = {"0.5 M": (400, 3, 100), "21 M": (1620, 8, 4)}
 """By the number of parameters: the width, the hidden layers, and the updates in a round."""
 
 

@@ -1,10 +1,12 @@
 """Running a test, and the processes that it starts, on GPUs: real ones, or the simulated device."""
 
+import contextlib
 import sys
+import warnings
 
 import pytest
 import torch
-from support import python, torchrun
+from support import at_step, python, torchrun
 
 BOTH = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -32,3 +34,19 @@ def launch(processes, device, *arguments):
         TEST_DEVICE=device,
         HF_HUB_OFFLINE="1",
     )
+
+
+@contextlib.contextmanager
+def refusing_syncs(device):
+    """Gives callbacks under which a host sync is an error, from the first update to the fifth."""
+
+    def set_mode(mode):
+        if device == "cuda":
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Synchronization debug mode")
+                torch.cuda.set_sync_debug_mode(mode)
+
+    try:
+        yield at_step(1, lambda t: set_mode("error")), at_step(5, lambda t: set_mode("default"))
+    finally:
+        set_mode("default")

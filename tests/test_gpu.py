@@ -1,15 +1,13 @@
 """`make test-gpu` and `make test-simulated`. Each test also runs on the CPU in `make test`."""
 
-import contextlib
 import sys
 import time
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 import transformers
-from devices import BOTH
+from devices import BOTH, refusing_syncs
 from support import (
     Regression,
     ask,
@@ -57,22 +55,6 @@ def test_resume_restores_the_devices_generator(device, async_save):
     resumed = hard_job("paused", **settings)
     resumed.train()
     assert outcome(resumed) == outcome(whole)
-
-
-@contextlib.contextmanager
-def refusing_syncs(device):
-    """Gives callbacks under which a host sync is an error, from the first update to the fifth."""
-
-    def set_mode(mode):
-        if device == "cuda":
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Synchronization debug mode")
-                torch.cuda.set_sync_debug_mode(mode)
-
-    try:
-        yield at_step(1, lambda t: set_mode("error")), at_step(5, lambda t: set_mode("default"))
-    finally:
-        set_mode("default")
 
 
 PREFERENCES = [{"prompt": p["prompt"], "chosen": p["completion"], "rejected": "?"} for p in PAIRS]

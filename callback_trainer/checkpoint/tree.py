@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..distributed.shards import is_sharded as is_sharded
 from .errors import CheckpointError
 from .sparse import describe_sparse, is_sparse, rebuild_sparse
 
@@ -24,10 +25,6 @@ _MAPPINGS: dict[str, Any] = {
     cls.__name__: cls for cls in (dict, collections.OrderedDict, collections.Counter)
 }
 _FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (int, float, str, list, dict, set)}
-
-
-def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "device_mesh")  # a DTensor; importing that class takes long
 
 
 class Encoder:

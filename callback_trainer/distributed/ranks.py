@@ -123,12 +123,6 @@ class Ranks:
     def any(self, place: str, flag: bool) -> bool:
         return bool(self.tally(place, flag)[0].max)
 
-    def exchange(self, place: str, *values: float) -> list[list[float]]:
-        """For each of the values, what every rank gave. For frequent use, `tally` is lighter."""
-        if all(tally.is_unanimous for tally in self.tally(place, *values)):
-            return [[value] * self.size for value in values]
-        return [list(column) for column in zip(*self._all_gather(values), strict=True)]
-
     def gather(self, place: str, value: T) -> list[T]:
         """Every rank's value, on every rank. For frequent use, `merge` is lighter."""
         if self.size == 1 or not self.any(place, value is not None):

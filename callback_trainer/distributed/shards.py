@@ -14,18 +14,18 @@ Region = tuple[slice, ...]
 _SLICE_BYTES = 4 << 20
 
 
-def _is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Tensor) -> Tensor:
     """This process's part, sharing its memory."""
-    return tensor._local_tensor if _is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def region(tensor: Any) -> Region:
     """Where this process's part lies in the whole tensor."""
-    if not _is_sharded(tensor):
+    if not is_sharded(tensor):
         return tuple(slice(0, size) for size in tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()
     return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
@@ -33,14 +33,14 @@ def region(tensor: Any) -> Region:
 
 def split_along(tensor: Any) -> list[str]:
     """The names of the mesh's dimensions along which processes hold different parts."""
-    if not _is_sharded(tensor):
+    if not is_sharded(tensor):
         return []
     pairs = zip(tensor.device_mesh.mesh_dim_names, tensor.placements, strict=True)
     return [name for name, placement in pairs if not placement.is_replicate()]
 
 
 def count_parts(tensor: Any) -> int:
-    if not _is_sharded(tensor):
+    if not is_sharded(tensor):
         return 1
     pairs = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in pairs if not placement.is_replicate())
@@ -69,7 +69,7 @@ def clip_shards(gradients: Sequence[Tensor], max_norm: float) -> Tensor:
 
 def whole_in_slices(value: Tensor) -> Iterator[Tensor]:
     """The whole tensor, some rows at a time. For a sharded one, every rank must take them all."""
-    if not _is_sharded(value) or not value.numel():
+    if not is_sharded(value) or not value.numel():
         yield local(value).detach()
         return
     (rows, *columns), part = region(value), local(value).detach()

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from devices import refusing_syncs
 from safetensors.torch import load_file
 from support import DEVICE, Regression, ask, at_step, points, regression, weights, whole
 from torch import nn
@@ -220,6 +221,15 @@ def each_optimizer():
     return [value for name in names for value in numbers(job(layout, optimizer=name, **settings))]
 
 
+def without_syncs():
+    def updates(layout):
+        settings = {"data": points(40), "log_every": 5, "mixed_precision": "bf16"}
+        with refusing_syncs(DEVICE) as watch:
+            return job(layout, *watch, **settings).train().global_step
+
+    return [updates(layout) for layout in (LAYOUTS["ddp"], SPLIT)]
+
+
 def drawn_in_shards():
     class Drawing(Regression):
         def init_weights(self, model):
@@ -356,7 +366,7 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     results = {run.__name__: {name: run(LAYOUTS[name]) for name in SAME[run]} for run in SAME}
     others = [moved_checkpoints, dropout_in_a_tensor_group, drawn_in_shards, meetings]
-    others += [each_optimizer, ways_to_average, changing_buffers, synced_norms]
+    others += [without_syncs, each_optimizer, ways_to_average, changing_buffers, synced_norms]
     for run in [*others, as_a_large_job, half_precision, refusals]:
         results[run.__name__] = run()
     Path(f"rank-{RANK}.json").write_text(json.dumps(results))

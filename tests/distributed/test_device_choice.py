@@ -1,9 +1,10 @@
-"""Which GPU a process takes under each launcher. No GPU is touched."""
+"""Which GPU a process takes under each launcher, and what MPS gets. No device is touched."""
 
 import pytest
 import torch
 
 from callback_trainer import ConfigError
+from callback_trainer.data.batches import Mover
 from callback_trainer.distributed.runtime import choose_device
 
 TORCHRUN = {"WORLD_SIZE": 4, "RANK": 3, "LOCAL_WORLD_SIZE": 2, "LOCAL_RANK": 1}
@@ -56,3 +57,10 @@ def test_each_process_takes_its_own_gpu(choose, environment, gpus, setting, inde
 def test_too_few_or_too_many_gpus_are_refused(choose, environment, gpus, setting, message):
     with pytest.raises(ConfigError, match=message):
         choose(environment, gpus, setting)
+
+
+def test_float64_reaches_mps_as_float32(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
+    batch = [torch.ones(1, dtype=dtype) for dtype in (torch.float64, torch.int64)]
+    moved = Mover(torch.device("mps")).move(batch)
+    assert [tensor.dtype for tensor in moved] == [torch.float32, torch.int64]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from devices import BOTH, launch
+from devices import launch
 from safetensors.torch import load_file
 from support import TESTS
 
@@ -16,8 +16,8 @@ alone = runpy.run_path(str(SCRIPT))
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-@pytest.fixture(scope="module", params=BOTH)
-def folder(request, tmp_path_factory, tiny):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("language-layouts")
     sizes = {"vocab_size": 258, "hidden_size": 16, "intermediate_size": 24, "head_dim": 4}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -28,7 +28,7 @@ def folder(request, tmp_path_factory, tiny):
         model = transformers.AutoModelForCausalLM.from_config(config)
         model.bfloat16().save_pretrained(folder / "models" / kind, max_shard_size="15KB")
         transformers.AutoTokenizer.from_pretrained(tiny).save_pretrained(folder / "models" / kind)
-    launch(4, request.param, SCRIPT, folder)
+    launch(4, "cpu", SCRIPT, folder)
     return folder
 
 

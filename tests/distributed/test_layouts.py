@@ -60,6 +60,10 @@ def test_each_optimizer_steps_split_and_whole_weights_together(seen):
     assert seen("each_optimizer") == [close_to(alone["each_optimizer"]())] * 4
 
 
+def test_nothing_synchronises_between_logs(seen):
+    assert seen("without_syncs") == [[5, 5]] * 4
+
+
 def test_a_tensor_group_shares_its_dropout_and_resumes_exactly(seen):
     (norm, resumes_exactly), *others = seen("dropout_in_a_tensor_group")
     assert norm != [1, 1, 1, 1] and resumes_exactly
