@@ -13,7 +13,7 @@ from .ddp import BATCH, loop, model, settings
 from .defaults import Classifier, tensors
 from .timing import alternate, on_processes, report, seconds
 
-SHAPE, STEPS = (800, 6), 12
+SHAPE, STEPS = (800, 6), 30
 
 
 class Steady(Classifier):

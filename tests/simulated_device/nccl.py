@@ -36,6 +36,10 @@ def _run(op, *args):
     *outputs, work = result if isinstance(result, tuple) else (result,)
     if work is not None:
         dist.Work.unbox(work).wait()  # the host tensors do not keep their memory alive
+        if op is torch.ops.c10d.allreduce_.default:  # DDP takes its result from the future
+            done = torch.futures.Future()
+            done.set_result(args[0])
+            work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
     operators[str(op)] += 1
     return (*args[: len(outputs)], work) if outputs else work
 
