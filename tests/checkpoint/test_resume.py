@@ -166,9 +166,10 @@ def test_an_optimizer_that_was_built_with_other_groups_is_refused():
         job(torch.optim.SGD).train()
 
 
-def test_a_version_1_checkpoint_still_resumes():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_of_each_format_resumes(version):
     """The fixture is one weight after SGD with momentum on 1, 2, 3 of the values 1 to 5."""
-    shutil.copytree(TESTS / "fixtures" / "run-format-1", "run")
+    shutil.copytree(TESTS / "fixtures" / f"run-format-{version}", "run")
     trainer = format_fixture_job("run")
     trainer.train()
     weight = velocity = 0
