@@ -16,6 +16,7 @@ from .base import CHECKED, PerTrainer, SavedFields
 class Patience(SavedFields):
     best: float | None = None
     bad_evaluations: int = 0
+    _has_warned: bool = False
 
 
 @dataclass(config=CHECKED, eq=False)
@@ -51,6 +52,7 @@ class EarlyStopping(PerTrainer[Patience]):
     @priority(100)  # after callbacks that add metrics
     def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         if trainer.control.serving != "evaluate":  # a callback may score other data
+            self._warn_if_nothing_counts(trainer)
             return
         state, (name, greater) = self.state_for(trainer), self._criterion(trainer)
         score = best.metric_named(name, metrics)
@@ -59,6 +61,17 @@ class EarlyStopping(PerTrainer[Patience]):
         else:
             state.bad_evaluations += 1
         self._stop_if_out_of_patience(trainer)
+
+    def _warn_if_nothing_counts(self, trainer: Trainer) -> None:
+        state = self.state_for(trainer)
+        is_idle = trainer.config.eval_every is None and state.best is None
+        if is_idle and trainer.control.is_training and not state._has_warned:
+            state._has_warned = True
+            trainer.report(
+                "EarlyStopping does not count a callback's own call of evaluate(), and eval_every "
+                "is off. Set trainer.control.should_evaluate there instead.",
+                "WARNING",
+            )
 
     def _criterion(self, trainer: Trainer) -> tuple[str, bool]:
         config = trainer.config

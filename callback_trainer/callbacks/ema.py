@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..checkpoint.weights import plain_name
+from ..training.model import in_training_mode
 from ..training.trainer import Trainer
 from .base import CHECKED, PerTrainer, SavedFields
 
@@ -70,18 +71,21 @@ class EMA(PerTrainer[Average]):
             state._until_predicted = None
 
     def post_load_weights_callback(self, trainer: Trainer) -> None:
-        _copy(*self._pairs(trainer))  # the average starts again from them
+        with in_training_mode(trainer.unwrapped_model):
+            _copy(*self._pairs(trainer))  # the average starts again from them
 
     @contextlib.contextmanager
     def swapped_in(self, trainer: Trainer) -> Iterator[None]:
         """Inside the block, the model has the averaged weights."""
         averages, weights = self._pairs(trainer) if trainer.global_step else ([], [])
-        kept = [weight.clone() for weight in weights]
-        try:
+        with in_training_mode(trainer.unwrapped_model):
+            kept = [weight.clone() for weight in weights]
             _copy(weights, averages)
+        try:
             yield
         finally:
-            _copy(weights, kept)
+            with in_training_mode(trainer.unwrapped_model):
+                _copy(weights, kept)
 
     def _pairs(self, trainer: Trainer) -> tuple[list[Tensor], list[Tensor]]:
         known, averages, weights = self.state_for(trainer).weights, [], []

@@ -8,9 +8,7 @@ from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..core.errors import suggest
 
-_LOWER = re.compile(
-    r"loss|error|err|perplexity|ppl|nll|mse|rmse|mae|mape|wer|cer|fid|kl|ece|bpc|bpb|distance"
-)
+_LOWER = re.compile(r"ppl|nll|mse|rmse|mae|mape|wer|cer|fid|kl|ece|bpc|bpb|distance")
 _HIGHER = re.compile(
     r"accuracy|acc|auroc|auc|auprc|ap|map|f1|f1score|fbeta|precision|recall|specificity|iou|miou"
     r"|dice|jaccard|bleu|chrf|rouge\w*|meteor|psnr|ssim|ndcg|mrr|r2|mcc|matthews|kappa|pearson"
@@ -39,13 +37,12 @@ def known_direction(name: str, config: TrainerConfig) -> bool | None:
     """Whether greater is better: as the config says, else by the name. `None` if neither tells."""
     if is_main_metric(name, config) and config.greater_is_better is not None:
         return config.greater_is_better
-    # The last word decides, since the name of a set comes first, and `dice_loss` is a loss.
-    for word in reversed(re.findall(r"[a-z0-9]+", name.lower())):
-        if _LOWER.fullmatch(word) or word.endswith(("loss", "error", "perplexity")):
-            return False
-        if _HIGHER.fullmatch(word) or word.endswith(_ENDINGS_OF_HIGHER):
-            return True
-    return None
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    if any(word.endswith(("loss", "error")) or word == "err" for word in words):
+        return False  # as in `dice_loss` and `error_top1`
+    is_lower = any(_LOWER.fullmatch(word) or word.endswith("perplexity") for word in words)
+    is_higher = any(_HIGHER.fullmatch(word) or word.endswith(_ENDINGS_OF_HIGHER) for word in words)
+    return None if is_lower == is_higher else is_higher
 
 
 def greater_is_better(config: TrainerConfig) -> bool:

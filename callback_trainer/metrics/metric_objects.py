@@ -1,8 +1,10 @@
 """torchmetrics' objects, which `eval_step` updates and returns: computed once, then reset."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from torch import nn
 
 from ..distributed.ranks import Ranks
 from ..errors import TrainingError
@@ -15,8 +17,21 @@ def is_metric_object(value: Any) -> bool:
 class MetricObjects:
     def __init__(self) -> None:
         self._objects: dict[str, Any] = {}
+        self._in_use: set[int] = set()
+
+    def note_those_in_use(self, holders: Iterable[Any]) -> None:
+        """Before the first batch: metrics within these modules that have seen other data."""
+        for holder in holders:
+            for module in holder.modules() if isinstance(holder, nn.Module) else ():
+                if is_metric_object(module) and getattr(module, "update_called", False):
+                    self._in_use.add(id(module))
 
     def add(self, name: str, metric: Any) -> None:
+        if not self._in_use.isdisjoint(map(id, _members_of(name, metric).values())):
+            raise TrainingError(
+                f"The metric {name!r} had been updated before this evaluation, so its value would "
+                "include other data. Use one object for training and another in eval_step()."
+            )
         if self._objects.setdefault(name, metric) is not metric:
             raise TrainingError(
                 f"eval_step() returned a new metric object for {name!r}, which has seen one batch "
@@ -44,15 +59,25 @@ class MetricObjects:
         return values
 
     def _members(self) -> dict[str, Any]:
-        """A `MetricCollection`'s members keep their own names."""
         members: dict[str, Any] = {}
         for name, metric in self._objects.items():
-            members |= dict(metric.items()) if hasattr(metric, "items") else {name: metric}
+            more = _members_of(name, metric)
+            if twice := sorted(members.keys() & more.keys()):
+                raise TrainingError(
+                    f"eval_step() returned two metrics named {twice[0]!r}. Give each "
+                    "MetricCollection a prefix of its own."
+                )
+            members |= more
         return members
 
     def reset(self) -> None:
         for metric in self._objects.values():
             metric.reset()
+
+
+def _members_of(name: str, metric: Any) -> dict[str, Any]:
+    """A `MetricCollection`'s members keep their own names."""
+    return dict(metric.items()) if hasattr(metric, "items") else {name: metric}
 
 
 def _merged(name: str, metric: Any, ranks: Ranks) -> Any:

@@ -19,8 +19,11 @@ class Outputs:
         self._source = source
         self._parts: list[tuple[int, Any]] = []
 
-    def add(self, batch_number: int, values: Any) -> None:
-        self._parts.append((batch_number, self._on_host(values)))
+    def add(self, batch_number: int, values: Any) -> set[int]:
+        """Returns how many items each of its tensors and lists has."""
+        on_host = self._on_host(values)
+        self._parts.append((batch_number, on_host))
+        return _lengths(on_host)
 
     def _on_host(self, values: Any) -> Any:
         if isinstance(values, Mapping):
@@ -63,6 +66,13 @@ class Outputs:
 
 def _copy_to_host(item: Any) -> Any:
     return item.detach().to("cpu", copy=True) if isinstance(item, Tensor) else item.to("cpu")
+
+
+def _lengths(values: Any) -> set[int]:
+    if not isinstance(values, dict | tuple):
+        return {len(values)}
+    fields = values.values() if isinstance(values, dict) else values
+    return {length for field in fields for length in _lengths(field)}
 
 
 def _fields(values: Any) -> object:

@@ -26,6 +26,15 @@ _BARE_BACKWARD = (
     "and FSDP. Call that in place of loss.backward(), and torch.autograd.grad() for gradients "
     "that are not meant for the update."
 )
+_CLEARED = (
+    "The gradients of earlier micro-batches were cleared before their update. Remove the call of "
+    "zero_grad(): the trainer clears them after each update."
+)
+_SPOILT = (
+    "A backward pass failed half way, which spoilt the gradients that earlier ones had made for "
+    "this update. Let that error end train(), and call train() again: the whole window is then "
+    "repeated. If memory ran out, lower batch_size."
+)
 _SECOND_UPDATE = (
     "backward() was called after optimizer_step() in one step, which asks for two updates. That "
     "needs one process and no accumulation. Call optimizer_step() once, after the last backward(); "
@@ -54,6 +63,12 @@ class Window:
     """For each micro-batch, a function that runs it again; `None` if they are not kept."""
     agreement: "_Agreement | None" = None
     """Set if the ranks have met before the last backward pass."""
+    had_gradients: bool = False
+    """A backward pass has made some, so they must still be there at the next."""
+    had_bare_backward: bool = False
+    """Gradients were made past `add`."""
+    is_spoilt: bool = False
+    was_stepped_by_hand: bool = False
 
 
 class Totals(NamedTuple):
@@ -114,14 +129,25 @@ class Accumulator:
 
     def _watch_for_bare_backward(self) -> None:
         self._watchers = [
-            parameter.register_post_accumulate_grad_hook(self._refuse_outside_backward)
+            parameter.register_post_accumulate_grad_hook(self._note_gradient)
             for parameter in self._parameters()
             if parameter.requires_grad and not is_sharded(parameter)
         ]
 
-    def _refuse_outside_backward(self, parameter: Tensor) -> None:
+    def _note_gradient(self, parameter: Tensor) -> None:
         if self._factor is None:
-            raise TrainingError(_BARE_BACKWARD)
+            self.window.had_bare_backward = True
+
+    def _check_gradients(self) -> None:
+        """They must be those of the losses that were counted, no more and no fewer."""
+        window = self.window
+        if window.is_spoilt:
+            raise TrainingError(_SPOILT)
+        if window.had_bare_backward:
+            # A callback may make gradients for itself, if it clears them and there were none yet.
+            if window.weight or has_gradients(self._parameters()):
+                raise TrainingError(_BARE_BACKWARD)
+            window.had_bare_backward = False
 
     # Micro-batches
 
@@ -176,11 +202,9 @@ class Accumulator:
             return None  # the loss may be NaN, and zero times NaN is NaN
         if step.has_asked_for_update:
             raise TrainingError(_SECOND_UPDATE)
-        if window.steps > 1 and window.weight and not has_gradients(self._parameters()):
-            raise TrainingError(
-                "The gradients of earlier micro-batches were cleared before their update. Remove "
-                "the call of zero_grad(): the trainer clears them after each update."
-            )
+        self._check_gradients()
+        if window.steps > 1 and window.had_gradients and not has_gradients(self._parameters()):
+            raise TrainingError(_CLEARED)
         self.make_room(weight, self._strategy.may_rescale)
         window.weight += step.count()
         window.losses.append((value, weight))
@@ -228,6 +252,9 @@ class Accumulator:
         self.window.weight += step.count()
         step.note_bare_backward()
 
+    def note_step_by_hand(self) -> None:
+        self.window.was_stepped_by_hand = True
+
     def add_bare_loss(self, value: Tensor | float) -> None:
         self.window.losses.append((value, self.window.weight))
 
@@ -258,6 +285,8 @@ class Accumulator:
         if self._scaling_hook is not None:
             self._scaling_hook.remove()
         self._factor = self._scaling_hook = None
+        if self.size > 1 and not self.window.had_gradients:
+            self.window.had_gradients = has_gradients(self._parameters())
 
     def spoil(self) -> None:
         """A backward pass has failed half way, so the gradients so far cannot be trusted."""
@@ -265,7 +294,9 @@ class Accumulator:
             return
         for parameter in self._parameters():
             parameter.grad = None
-        self.window.weight, self.window.losses, self.window.agreement = 0.0, [], None
+        window = self.window
+        window.is_spoilt = len(window.losses) > 1  # else the step can simply try again
+        window.weight, window.losses, window.agreement = 0.0, [], None
         self._strategy.end_window()
         if self.step is not None:
             self.step.begin_another_count()
@@ -275,6 +306,7 @@ class Accumulator:
     def close(self, may_skip: bool, may_ask: bool) -> Totals:
         """Agree on the window's totals, and make the gradients its weighted mean."""
         self._stop_watching()
+        self._check_gradients()
         window, alike = self.window, (True, True)
         totals = Totals(
             self.batches, window.steps, window.samples, window.weight, may_skip, may_ask

@@ -60,6 +60,7 @@ def contradicted_key(optimizers: Iterable[Any], config: TrainerConfig) -> str | 
     found: dict[str, list[Any]] = {"optimizer": [type(o).__name__.lower() for o in optimizers]}
     for key, name in _HYPERPARAMETERS.items():
         found[key] = [group.get(f"initial_{name}", group.get(name, 0)) for group in groups]
+    found["learning_rate"] += [group["max_lr"] for group in groups if "max_lr" in group]
     for key, values in found.items():
         if is_chosen(config, key) and getattr(config, key) not in values:
             return key

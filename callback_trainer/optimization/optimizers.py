@@ -58,6 +58,8 @@ class Optimizers:
             self.by_name[name] = each
         self.are_named = isinstance(given, Mapping)
         self.activate(tuple(self.by_name))
+        if self._is_training:
+            self.set_training(True)
         self.note_change()
 
     def set_schedulers(self, given: Any) -> None:
@@ -239,6 +241,9 @@ class Optimizers:
     def _with_modes(self) -> list[Any]:
         optimizers = self.as_dict().values()
         return [o for o in optimizers if hasattr(o, "train") and hasattr(o, "eval")]
+
+    def have_modes(self) -> bool:
+        return bool(self._with_modes())
 
     def set_training(self, training: bool) -> None:
         self._is_training = training

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ class ScheduledOptimizer:
         """The learning rate that its latest update used."""
         self._steps, self._report = steps, report
         self._updates = 0
-        self._was_replaced = False
+        self._was_replaced = self._scheduler_was_replaced = False
         self._groups_before_epoch: int | None = None
         self._adopt(optimizer)
         self.note_as_built()
@@ -51,6 +52,7 @@ class ScheduledOptimizer:
     def note_as_built(self) -> None:
         """These settings are this process's own, and win over those of a checkpoint."""
         self._built_with = _hyperparameters(self.optimizer)
+        self._scheduler_as_built = self.scheduler
         self._scheduler_built_with = _settings_of(self.scheduler)
 
     def replace(self, optimizer: Optimizer) -> None:
@@ -63,6 +65,8 @@ class ScheduledOptimizer:
             self.note_as_built()
 
     def set_scheduler(self, scheduler: Any) -> None:
+        if self._updates and scheduler is not self.scheduler:
+            self._scheduler_was_replaced = True
         self.scheduler = scheduler
         if not self._updates:
             self.note_as_built()
@@ -119,6 +123,7 @@ class ScheduledOptimizer:
             "replaced": self._was_replaced,
             "kernels": {key: groups[0][key] for key in _KERNELS if groups[0].get(key)},
             "built_with": self._built_with,
+            "scheduler_replaced": self._scheduler_was_replaced,
             "scheduler_class": type(scheduler).__name__,
             "scheduler": copy.deepcopy(scheduler.state_dict()) if has_state else None,
             "scheduler_built_with": self._scheduler_built_with,
@@ -130,6 +135,8 @@ class ScheduledOptimizer:
 
     def check_fits(self, state: Mapping[str, Any], parameters: Named) -> None:
         """Groups that were added during training may be on one side only."""
+        if state["scheduler_replaced"]:
+            self._scheduler_maker(state)
         if state["replaced"] or self._was_replaced:
             self._class_named(state["class"])
             return
@@ -152,9 +159,33 @@ class ScheduledOptimizer:
             )
         return present if present.__name__ == name else getattr(torch.optim, name)
 
+    def _scheduler_maker(self, state: Mapping[str, Any]) -> Callable[[], Any]:
+        """For the scheduler in use then, which a callback had put in place or has replaced."""
+        name, saved = state["scheduler_class"], state["scheduler"]
+        for known in (self.scheduler, self._scheduler_as_built, None):
+            if type(known).__name__ == name:
+                return functools.partial(self._attached, known)
+        if cls := getattr(torch.optim.lr_scheduler, name, None):
+            _, *parameters = inspect.signature(cls).parameters.values()
+            required = [p.name for p in parameters if p.default is p.empty]
+            if all(key in saved for key in required):
+                return lambda: cls(self.optimizer, **{key: saved[key] for key in required})
+        raise CheckpointError(
+            f"The run's scheduler was replaced, and a {name} cannot be built again here. Assign "
+            "such a one to trainer.scheduler before train()."
+        )
+
+    def _attached(self, scheduler: Any) -> Any:
+        if hasattr(scheduler, "optimizer"):
+            scheduler.optimizer = self.optimizer
+        return scheduler
+
     def load_state_dict(self, state: Mapping[str, Any], parameters: Named) -> None:
         if state["replaced"] or self._was_replaced:
             self._rebuild(state, parameters)
+        if state["scheduler_replaced"] or self._scheduler_was_replaced:
+            self.scheduler = self._scheduler_maker(state)()
+            self._scheduler_was_replaced = state["scheduler_replaced"]
         self._match_groups(state["names"], parameters)
         self._updates, self.rate = state["updates"], state["rate"]
         self._groups_before_epoch = state["groups_before_epoch"]
@@ -175,8 +206,7 @@ class ScheduledOptimizer:
         if found != (state["class"], state["names"]):
             groups = [{"params": [parameters[name] for name in names]} for names in state["names"]]
             self._adopt(self._class_named(state["class"])(groups, **state["kernels"]))
-            if hasattr(self.scheduler, "optimizer"):
-                self.scheduler.optimizer = self.optimizer
+            self._attached(self.scheduler)
 
     def _match_groups(self, saved: list[list[str]], parameters: Named) -> None:
         groups = self.optimizer.param_groups
@@ -206,6 +236,8 @@ class ScheduledOptimizer:
     def _change_of_scheduler(self, state: Mapping[str, Any]) -> str | None:
         if state["scheduler_class"] != type(self.scheduler).__name__:
             return "is of another class"
+        if state["scheduler_replaced"]:  # the settings at the start were another scheduler's
+            return None
         for key, before in state["scheduler_built_with"].items():
             if (now := self._scheduler_built_with.get(key, before)) != before:
                 return f"has another {key} ({before} -> {now})"

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,10 @@ from ..checkpoint.manifest import Manifest, verify
 from ..checkpoint.store import SHARED, holds_nan
 
 Warn = Callable[[str], None]
+_STEERING_KEYS = (
+    *("optimizer", "learning_rate", "weight_decay", "scheduler", "warmup_steps", "warmup_ratio"),
+    *("mixed_precision", "seed"),
+)
 
 
 def relative_to_run(path: Path, run: Path) -> str:
@@ -28,14 +32,17 @@ def resumable_folders(run: Path, redirected: Path | None = None) -> list[tuple[i
     return sorted(ours, key=lambda item: item[0])[::-1]
 
 
-def candidates_for(run: Path, resume: Any, redirected: Path | None) -> list[Path]:
+def candidates_for(
+    run: Path, resume: Any, redirected: Path | None, settings: Mapping[str, Any]
+) -> list[Path]:
     """The run's own checkpoints that `resume` allows, newest first. Refuses to overwrite a run."""
     existing = resumable_folders(run, redirected)
     if resume == "auto":
         return [path for _, path in existing]
     if resume is not False:
         name = relative_to_run(Path(resume), run)
-        if descendants := [path for _, path in existing if _started_from(path) == name]:
+        descendants = [path for _, path in existing if _shared(path).get("started_from") == name]
+        if descendants and _is_same_experiment(_shared(descendants[0])["config"], settings):
             return descendants
         if Path(resume).resolve().is_relative_to(run.resolve()):
             return []
@@ -47,15 +54,23 @@ def candidates_for(run: Path, resume: Any, redirected: Path | None) -> list[Path
     return []
 
 
-def _started_from(checkpoint: Path) -> Any:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((checkpoint / SHARED).read_bytes())["started_from"]
+def _shared(checkpoint: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((checkpoint / SHARED).read_bytes()))
+    return {}
 
 
-def choose_checkpoint(run: Path, resume: Any, redirected: Path | None, warn: Warn) -> Path | None:
+def _is_same_experiment(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """If not, the user wants to go back to the named checkpoint and try something else."""
+    return all(then.get(key) == now.get(key) for key in _STEERING_KEYS)
+
+
+def choose_checkpoint(
+    run: Path, resume: Any, redirected: Path | None, settings: Mapping[str, Any], warn: Warn
+) -> Path | None:
     """The verified checkpoint that `resume` asks for, or `None` to start afresh."""
     tidy(run)
-    if candidates := candidates_for(run, resume, redirected):
+    if candidates := candidates_for(run, resume, redirected, settings):
         return _newest_usable(run, candidates, warn)
     if not isinstance(resume, Path):
         return None

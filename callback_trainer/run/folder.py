@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class RunFolder:
         self.final_status = "failed"
 
     @contextlib.contextmanager
-    def taken(self, resume: Any) -> Iterator[None]:
+    def taken(self, resume: Any, settings: Mapping[str, Any]) -> Iterator[None]:
         """`resume` is `None` for a trainer that goes on from memory."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._forget_result)
@@ -45,7 +45,7 @@ class RunFolder:
                 self._relay.clear()
                 forget_stalls(self._path)
                 if resume is not None:
-                    candidates_for(self._path, resume, self._redirected())
+                    candidates_for(self._path, resume, self._redirected(), settings)
 
             self._ranks.on_main("the lock", take)
             if self._ranks.any("the run folder", not self._path.is_dir()):
@@ -64,9 +64,12 @@ class RunFolder:
     def _redirected(self) -> Path | None:
         return self._result.redirected_checkpoint() if self._result else None
 
-    def choose_checkpoint(self, resume: Any, warn: Warn) -> Path | None:
+    def choose_checkpoint(
+        self, resume: Any, settings: Mapping[str, Any], warn: Warn
+    ) -> Path | None:
         return self._ranks.on_main(
-            "resume", lambda: choose_checkpoint(self._path, resume, self._redirected(), warn)
+            "resume",
+            lambda: choose_checkpoint(self._path, resume, self._redirected(), settings, warn),
         )
 
     def has_export(self) -> bool:

@@ -4,16 +4,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
-from torch import nn
-
 from ..config.errors import ConfigError
 from ..core.names import event_of_method, near_miss
 from . import build, checks
-from .model import unwrapped
 from .parts import Parts
 
 T = TypeVar("T")
 _SETTLED_BY_A_LOADER = ("batch_size", "shuffle", "num_workers")
+_REPLACE_OPTIMIZERS = "To replace optimizers, assign a dict of all of them to trainer.optimizer."
 _PREFIXES = ("pre_", "post_", "around_")
 
 
@@ -25,6 +23,13 @@ class replaceable(Generic[T]):
 
     def __get__(self, trainer: Any, cls: type | None = None) -> T:
         return cast(T, self) if trainer is None else self._read(trainer)
+
+
+class FixedDict(dict[str, T]):
+    """A copy, in which a change would have no effect."""
+
+    def __setitem__(self, key: str, value: T) -> None:
+        raise ConfigError(_REPLACE_OPTIMIZERS)
 
 
 def assign(trainer: Any, name: str, value: Any) -> Any:
@@ -82,22 +87,33 @@ def _set_config(trainer: Any, parts: Parts, config: Any) -> None:
 
 
 def _set_model(trainer: Any, parts: Parts, model: Any) -> None:
-    if model is None or model is parts.model.module:
-        return
-    if unwrapped(build.checked_model(trainer, model)) is parts.model.unwrapped:
-        parts.model.wrap(model)
-        return
-    if parts.ranks.size > 1 and not _has_no_new_parameter(model, parts.model.module):
-        raise ConfigError(
-            "trainer.model cannot be replaced on several processes, which would train different "
-            "models. Return it from create_model(), or from a post-create-model callback."
+    if model is not None:
+        parts.replace_model(build.checked_model(trainer, model))
+
+
+def _refuse_replacing(name: str) -> Callable[[Any, Parts, Any], None]:
+    def refuse(trainer: Any, parts: Parts, value: Any) -> None:
+        if value is not getattr(trainer, name):
+            raise ConfigError(
+                f"trainer.{name} cannot be replaced, as the loop would go on with its own. Change "
+                "its attributes; to start again from step 0, build a new trainer."
+            )
+
+    return refuse
+
+
+def _set_optimizers(trainer: Any, parts: Parts, optimizers: Any) -> None:
+    if parts.optimizers.are_named:
+        raise ConfigError(_REPLACE_OPTIMIZERS)
+    if parts.blueprint.is_complete and "optimizers" not in vars(trainer):  # else it is a subclass's
+        parts.notices.warn_once(f"The loop does not read trainer.optimizers. {_REPLACE_OPTIMIZERS}")
+
+
+def _set_collate_fn(trainer: Any, parts: Parts, collate_fn: Any) -> None:
+    if parts.blueprint.is_complete and "collate_fn" not in parts.blueprint.own_names:
+        parts.notices.warn_once(
+            "The loop does not read trainer.collate_fn. Pass collate_fn= to the constructor."
         )
-    parts.set_model(model.to(parts.device), is_rebuilt=False)
-    parts.optimizers.note_change()
-
-
-def _has_no_new_parameter(model: nn.Module, before: nn.Module) -> bool:
-    return set(model.parameters()) <= set(before.parameters())
 
 
 def _set_optimizer(trainer: Any, parts: Parts, optimizer: Any) -> Any:
@@ -118,7 +134,8 @@ def _set_scheduler(trainer: Any, parts: Parts, scheduler: Any) -> Any:
 def _set_train_loader(trainer: Any, parts: Parts, loader: Any) -> None:
     if trainer._loop_session is not None and trainer._loop_session.loop.server.is_reading:
         raise ConfigError("The training data cannot change within an epoch. Set it in pre-epoch.")
-    parts.data.set_train(loader)
+    is_under_way = parts.agenda.is_running or parts.state.global_step > 0
+    parts.data.set_train(loader, parts.state.global_step if is_under_way else None)
 
 
 def _set_eval_loader(trainer: Any, parts: Parts, loaders: Any) -> None:
@@ -127,16 +144,25 @@ def _set_eval_loader(trainer: Any, parts: Parts, loaders: Any) -> None:
 
 
 def _data_setter(split: str) -> Callable[[Any, Parts, Any], None]:
+    name = f"{split}_data"
+
     def set_data(trainer: Any, parts: Parts, data: Any) -> None:
-        if parts.blueprint.is_complete:
-            setattr(trainer, f"{split}_dataloader", build.loader_for(trainer, data, split))
-            parts.blueprint.note_settings(parts.config, _SETTLED_BY_A_LOADER)
-        elif hasattr(trainer, "scheduler") and not _is_in_use(trainer, split, data):
-            trainer.report(
-                f"{type(trainer).__name__} sets self.{split}_data in its constructor, and the loop "
-                f"does not read that. To use it there, pass {split}_data= to super().__init__().",
-                "WARNING",
-            )
+        if not parts.blueprint.is_complete or name in parts.blueprint.own_names:
+            if hasattr(trainer, "scheduler") and not _is_in_use(trainer, split, data):
+                parts.notices.warn_once(
+                    f"{type(trainer).__name__} sets self.{name} in its constructor, so the loop "
+                    f"does not read it. Pass {name}= to the constructor, or assign "
+                    f"trainer.{split}_dataloader."
+                )
+            return
+        try:
+            loader = build.loader_for(trainer, data, split)
+        except ConfigError as error:  # it may have been meant for something else
+            parts.notices.warn_once(f"trainer.{name} was assigned, and is not used: {error}")
+            return
+        setattr(trainer, f"{split}_dataloader", loader)
+        parts.blueprint.note_settings(parts.config, _SETTLED_BY_A_LOADER)
+        parts.console.say(f"From now on, {name} is the data that was assigned.", routine=True)
 
     return set_data
 
@@ -151,6 +177,10 @@ _HANDLERS: dict[str, Callable[[Any, Parts, Any], Any]] = {
     "config": _set_config,
     "model": _set_model,
     "optimizer": _set_optimizer,
+    "optimizers": _set_optimizers,
+    "collate_fn": _set_collate_fn,
+    "state": _refuse_replacing("state"),
+    "control": _refuse_replacing("control"),
     "scheduler": _set_scheduler,
     "train_dataloader": _set_train_loader,
     "eval_dataloader": _set_eval_loader,

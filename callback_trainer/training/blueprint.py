@@ -1,5 +1,6 @@
 """How a trainer was built, to tell later changes from what its parts were made with."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..config.choices import is_subclass_key
@@ -24,7 +25,9 @@ class Blueprint:
         self.total_steps: int | None = None
         """As it was when the schedulers were made."""
         self.is_complete = False
-        """The constructor has returned, a subclass's too."""
+        """The constructor has returned, a subclass's too, and post-init has fired."""
+        self.own_names: frozenset[str] = frozenset()
+        """Of the constructor's arguments, those that the class has an attribute for itself."""
         self._settings: dict[str, Any] = {}
 
     def note_class(self, cls: type, methods: list[str]) -> None:
@@ -39,8 +42,8 @@ class Blueprint:
     def note_settings(self, config: TrainerConfig, keys: tuple[str, ...] = _FIXED) -> None:
         self._settings |= {key: getattr(config, key) for key in keys}
 
-    def note_complete(self) -> None:
-        self.is_complete = True
+    def note_complete(self, attributes: Iterable[str]) -> None:
+        self.is_complete, self.own_names = True, frozenset(attributes)
 
     def changed_key(self, config: TrainerConfig) -> str | None:
         """A key that has another value by now, to no effect."""

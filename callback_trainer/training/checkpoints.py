@@ -2,6 +2,7 @@
 
 import collections
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,24 @@ from .parts import Parts
 from .stages import Stages
 
 
-def state_holders(trainer: Stages) -> dict[str, Any]:
-    """Callbacks by class name and count within that class, so that another kind shifts no key."""
-    found: dict[str, Any] = {}
-    counts: collections.Counter[str] = collections.Counter()
+def callback_objects(trainer: Stages) -> Iterator[tuple[str, Any]]:
+    """For each registration, the name of its class and the object that has its state."""
     for registration in trainer._callback_plan.registrations:
         holder, named = registration.adapted, registration.given
         if holder is None:  # a callable object, or a bound method of one
             holder = named = getattr(registration.entry[1], "__self__", registration.entry[1])
-        name = type(named).__name__
         if hasattr(holder, "state_for"):  # it serves several trainers, with a state for each
             holder = holder.state_for(trainer)
-        if isinstance(holder, type) or any(holder is h for h in (trainer, *found.values())):
+        if holder is not trainer and not isinstance(holder, type):
+            yield type(named).__name__, holder
+
+
+def state_holders(trainer: Stages) -> dict[str, Any]:
+    """Callbacks by class name and count within that class, so that another kind shifts no key."""
+    found: dict[str, Any] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for name, holder in callback_objects(trainer):
+        if any(holder is other for other in found.values()):
             continue
         if hasattr(holder, "state_dict") != hasattr(holder, "load_state_dict"):
             raise CheckpointError(
@@ -60,6 +67,7 @@ def capture(trainer: Stages, best_checkpoint: Path | None, is_best: bool) -> Con
         "run": str(parts.run_folder.absolute()),
         "started_from": parts.origin.started_from,
         "seed": parts.data.seed,
+        "data_replaced_at": parts.data.replaced_at,
         "progress": parts.state.state_dict(),
         "best_checkpoint": best_checkpoint and relative_to_run(best_checkpoint, parts.run_folder),
         "agenda": parts.agenda.state_dict(),
@@ -106,12 +114,14 @@ def upgraded(shared: dict[str, Any]) -> dict[str, Any]:
         "rate": progress["learning_rate"],
         "groups_before_epoch": progress.get("groups_before_epoch"),
         "replaced": False,
+        "scheduler_replaced": False,
         "kernels": {},
         "scheduler_built_with": {},
     }
     return shared | {
         "run": None,
         "started_from": None,
+        "data_replaced_at": None,
         "seed": shared["config"]["seed"],
         "best_checkpoint": progress["best_checkpoint"],
         "agenda": {"epoch": epoch.value, "wanted": [], "done": []},

@@ -79,7 +79,7 @@ def before_training(trainer: Any) -> None:
             raise ConfigError(
                 f"trainer.{name} has been removed. Assign one, or build a new trainer."
             )
-    parts.optimizers.check(parts.model.unwrapped)
+    parts.check_for_training()
     parts.strategy.check_batches(parts.data.train and parts.data.train.batches_per_epoch())
     parts.agenda.configure(parts.config, can_evaluate(parts))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, RandomSampler
 
 from ..config.choices import setting
 from ..config.errors import ConfigError
@@ -21,6 +22,12 @@ from ..metrics.scores import Scores
 from .losses import checked_weight
 from .parts import Parts
 from .stages import Call, Stages, first_argument, is_customised
+
+_NOT_BY_EXAMPLE = (
+    "predict_step() gave another number of items than its batch has examples, so the joined "
+    "outputs do not line up with the data. Put the examples on the first axis, and give several "
+    "outputs as a tuple or a dict."
+)
 
 
 class CutShort(BaseException):
@@ -46,20 +53,30 @@ def evaluate(trainer: Stages, sources: Mapping[str, DataSource]) -> dict[str, fl
         raise ConfigError(
             "There is nothing to evaluate. Pass eval_data, or return it from create_data."
         )
-    if parts.agenda.serving == "evaluate" and setting(parts.config, "load_best_at_end"):
+    if parts.agenda.serving == "evaluate" and _must_keep_scored_weights(trainer):
         parts.model.remember_as_scored()
     result: dict[str, float] = {}
     outer_set = parts.state.eval_set
     try:
         for name, source in sources.items():
             parts.state.note_eval_set(None if name == ONLY_SET else name)
-            result |= with_prefix(_score(trainer, source), name)
+            result |= _with_prefix(_score(trainer, source), name)
     finally:
         parts.state.note_eval_set(outer_set)
     return result
 
 
-def with_prefix(values: Mapping[str, Any], set_name: str = ONLY_SET) -> dict[str, Any]:
+def _must_keep_scored_weights(trainer: Stages) -> bool:
+    """A callback or an optimizer may have put other weights than training's in place."""
+    parts = trainer._loop_parts
+    may_differ = (
+        is_customised(trainer, "evaluate", "pre", "around") or parts.optimizers.have_modes()
+    )
+    is_ranked = parts.config.metric_for_best is not None
+    return setting(parts.config, "load_best_at_end") or (is_ranked and may_differ)
+
+
+def _with_prefix(values: Mapping[str, Any], set_name: str) -> dict[str, Any]:
     prefix = "eval_" if set_name == ONLY_SET else f"eval_{set_name}_"
     return {prefix + str(name).removeprefix("eval_"): value for name, value in values.items()}
 
@@ -67,6 +84,7 @@ def with_prefix(values: Mapping[str, Any], set_name: str = ONLY_SET) -> dict[str
 def _score(trainer: Stages, source: DataSource) -> dict[str, Any]:
     parts = trainer._loop_parts
     with parts.recorder.diverted_to(Scores()) as scores, contextlib.ExitStack() as cleanup:
+        scores.objects.note_those_in_use(vars(trainer).values())
         cleanup.callback(scores.objects.reset)
         # Ranks sum on their own and meet at the end, so they need not have equally many batches.
         for batch in cleanup.enter_context(_one_pass(parts, source, "eval_data")):
@@ -105,6 +123,7 @@ def weigh_eval_batch(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) 
 def predict(trainer: Stages, source: DataSource) -> Any:
     parts, outputs = trainer._loop_parts, Outputs("predict_step()")
     total = source.batches_per_epoch()
+    _warn_unless_whole_and_in_order(parts, source.loader)
     with (
         evaluating(trainer),
         torch.no_grad(),
@@ -117,8 +136,18 @@ def predict(trainer: Stages, source: DataSource) -> Any:
             with parts.precision.autocast(enabled=parts.precision.dtype is not None):
                 output = trainer.predict_step(batch)
             if output is not None:  # it may have been skipped
-                outputs.add(number, output)
+                lengths = outputs.add(number, output)
+                if lengths - {parts.fetcher.examples_in(batch)}:
+                    parts.notices.warn_once(_NOT_BY_EXAMPLE)
     return outputs.joined(parts.ranks)
+
+
+def _warn_unless_whole_and_in_order(parts: Parts, loader: DataLoader[Any]) -> None:
+    if loader.drop_last or isinstance(loader.sampler, RandomSampler):
+        parts.notices.warn_once(
+            "predict() got a DataLoader that shuffles or drops its last batch, so the outputs do "
+            "not line up with its dataset. Pass the dataset itself."
+        )
 
 
 @contextlib.contextmanager
@@ -179,7 +208,7 @@ def settle_direction(parts: Parts) -> None:
     if config.metric_for_best and config.greater_is_better is None:
         message = f"For the best checkpoint, {best.describe_direction(name, bool(known))}"
         if known is None:
-            parts.notices.warn_once(f"{message}, as its name tells nothing. Set greater_is_better.")
+            parts.notices.warn_once(f"{message}, as its name does not tell. Set greater_is_better.")
         else:
             parts.console.say(f"{message}.", routine=True)
     for scheduler in plateaus:

@@ -96,18 +96,11 @@ def _whole_init(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> N
     trainer.world_size = int(os.environ.get("WORLD_SIZE", 1))
     args, kwargs = _rewrite(trainer, "init", "config", as_config, args, kwargs)
     call(trainer, *args, **kwargs)
-    _note_built(trainer)
-
-
-def _init_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> None:
-    body(trainer, *args, **kwargs)
-    _note_built(trainer)
-
-
-def _note_built(trainer: Guarded) -> None:
     if not isinstance(getattr(trainer, "_loop_parts", None), Parts):
         raise ConfigError(f"{type(trainer).__name__}.__init__ must call super().__init__().")
-    trainer._loop_parts.blueprint.note_complete()
+    trainer._loop_parts.blueprint.note_complete(
+        n for n in ("train_data", "eval_data", "collate_fn") if hasattr(trainer, n)
+    )
 
 
 def _model_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,7 +199,7 @@ def _whole_evaluation(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any
         parts.recorder.diverted_to(Scores()) as of_callbacks,
     ):
         result = call(trainer, *args, **kwargs)
-    recorded = evaluation.with_prefix(of_callbacks.means(parts.ranks))
+    recorded = of_callbacks.means(parts.ranks)
     return {**recorded, **result} if recorded and isinstance(result, Mapping) else result
 
 
@@ -294,7 +287,7 @@ def _load_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> An
     show_optimizers(trainer)
     if trainer._loop_session is not None and trainer._loop_session.stage is Stage.TRAINING:
         path = trainer._callback_plan.stage("load").arguments["path"].read(args, kwargs)
-        trainer._loop_session.start_from_present_state(Path(path).absolute())
+        trainer._loop_session.go_back_to(Path(path).absolute())
     return result
 
 
@@ -310,7 +303,7 @@ def _refuse_skipping_a_resume(trainer: Guarded) -> None:
 
 
 _GUARDS = {
-    "init": Guard(_whole_init, _init_body),
+    "init": Guard(_whole_init),
     "create-model": Guard(inner=_model_body),
     "train": Guard(_whole_train, _train_body, functools.partial(_tell_of_skip, "train")),
     "epoch": Guard(_whole_epoch, _epoch_body, _epoch_skipped),

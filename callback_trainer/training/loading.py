@@ -20,12 +20,16 @@ from ..randomness import derive_seed, seed_everything
 from ..run.checkpoints import resumable_folders, verify_checkpoint
 from . import saving
 from .checkpoints import comparable_config, state_holders, upgraded
+from .model import in_training_mode
 from .parts import Parts
 from .stages import Stages
+from .updates import drop_window
 
 
 def refuse_wrong_moment(trainer: Stages, method: str) -> None:
     parts = trainer._loop_parts
+    if not parts.agenda.is_running and parts.accumulator.step is None:
+        drop_window(parts)  # a step() by hand has left it open
     if not parts.accumulator.is_between_windows:
         raise TrainingError(
             f"{method}() was called while gradients are being gathered for an update. Call it "
@@ -55,6 +59,7 @@ def load(trainer: Stages, path: Path) -> None:
     if own["data"] is not None and parts.data.train is not None:
         parts.data.train.load_state_dict(read(own["data"]))
     trainer.report(f"{'Resuming from' if is_verified else 'Loading'} {path}")
+    parts.data.note_loaded(shared["data_replaced_at"])
     if parts.config.seed is None:
         parts.data.reseed(shared["seed"])
 
@@ -174,12 +179,14 @@ def load_weights(trainer: Stages, path: Path) -> None:
     kind = parts.ranks.on_main("verify", lambda: verify(path).kind if is_ours else "export")
     parts.optimizers.forget_training_weights()
     if kind == "export":
-        load_exported_weights(parts.model.unwrapped, path)
+        with in_training_mode(parts.model.unwrapped):
+            load_exported_weights(parts.model.unwrapped, path)
     else:
         checkpoint = Checkpoint(path, parts.ranks.rank)
         checkpoint.shared["model"] |= checkpoint.shared.get("scored", {})
         parts.model.weights.check_fits(checkpoint)
-        parts.model.weights.load(checkpoint, parts.device)
+        with in_training_mode(parts.model.unwrapped):
+            parts.model.weights.load(checkpoint, parts.device)
     parts.origin.note_weights_given()
 
 

@@ -168,6 +168,7 @@ class Loop:
         if agenda.epoch is Epoch.OPEN and agenda.is_stopping():
             return
         source = self._source
+        self._parts.data.warn_unless_as_saved()
         source.open(self._state.epoch)
         self.server.note_reading(True)
         try:

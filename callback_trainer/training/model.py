@@ -1,6 +1,7 @@
 """The model, with what a run must know of it besides its weights: modes and frozen parts."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,6 +29,18 @@ def set_modes(modes: Modes) -> None:
             module.training = training  # its train() may have left the flag alone
 
 
+@contextlib.contextmanager
+def in_training_mode(model: nn.Module) -> Iterator[None]:
+    """For reading or writing weights, into which a module may fold an adapter in eval mode."""
+    before = modes_of(model)
+    if not model.training:
+        model.train()
+    try:
+        yield
+    finally:
+        set_modes(before)
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else model
 
@@ -40,11 +53,20 @@ class Model:
         self.never_finite: frozenset[str] = frozenset()
         """Tensors such as masks, which hold infinities on purpose."""
         self.scored: dict[str, Tensor] = {}
-        """For `load_best_at_end`: the weights as the latest evaluation saw them."""
+        """The weights as the latest evaluation saw them, where those may not be training's."""
+        self.is_placed = True
+        """The strategy has made its parameters the same on all ranks."""
         self._training_modes = modes_of(module)
         self._at_start: Switches | None = None
         """As this process built them, which wins over a checkpoint unless training changed it."""
         self._has_run = False
+
+    def successor(self, module: nn.Module, ranks: Ranks) -> "Model":
+        model = Model(module, ranks, is_rebuilt=False)
+        model.is_placed = self.is_placed and {*module.parameters()} <= {*self.module.parameters()}
+        if self._at_start is not None:
+            model._note_start()
+        return model
 
     def wrap(self, module: nn.Module) -> None:
         self.module = module
@@ -62,8 +84,11 @@ class Model:
             set_modes([(m, on and m not in in_eval) for m, on in modes_of(self.module)])
         self._training_modes = modes_of(self.module)
         if self._at_start is None:
-            self._at_start = self._switches()
-            self.never_finite = frozenset(not_finite(model_state(self.unwrapped)))
+            self._note_start()
+
+    def _note_start(self) -> None:
+        self._at_start = self._switches()
+        self.never_finite = frozenset(not_finite(model_state(self.unwrapped)))
 
     def note_run(self) -> None:
         """Training has begun or ended, so the present modes are training's."""
@@ -75,12 +100,13 @@ class Model:
         return self.never_finite.issuperset(not_finite(model_state(self.unwrapped)))
 
     def remember_as_scored(self) -> None:
-        self.scored = {
-            name: tensor.detach().to("cpu", copy=True)
-            for name, tensor in model_state(self.unwrapped).items()
-            if isinstance(tensor, Tensor)
-            and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
-        }
+        with in_training_mode(self.unwrapped):
+            self.scored = {
+                name: tensor.detach().to("cpu", copy=True)
+                for name, tensor in model_state(self.unwrapped).items()
+                if isinstance(tensor, Tensor)
+                and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+            }
 
     def set_scored(self, weights: dict[str, Tensor]) -> None:
         self.scored = weights
@@ -103,8 +129,9 @@ class Model:
 
     def load_state_dict(self, switched: Mapping[str, Any]) -> None:
         now = self._switches()
-        self._at_start = self._at_start or now
-        start = self._at_start if self._has_run else now
+        if self._at_start is None:
+            self._note_start()
+        start = self._at_start if self._at_start and self._has_run else now
         wanted = {kind: now[kind] | start[kind] | switched.get(kind, {}) for kind in now}
         for name, parameter in self.named_parameters().items():
             if parameter.requires_grad != wanted["requires_grad"][name]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..data.splits import Fetcher, Splits
 from ..distributed.ranks import Ranks
@@ -25,7 +26,7 @@ from .agenda import Agenda
 from .aside import Aside
 from .blueprint import Blueprint
 from .control import Control, Inbox
-from .model import Model
+from .model import Model, unwrapped
 from .origin import Origin
 from .saver import Saver
 from .state import TrainerState
@@ -80,6 +81,26 @@ class Parts:
 
     def set_model(self, module: nn.Module, is_rebuilt: bool) -> None:
         self.model = Model(module, self.ranks, is_rebuilt)
+        self._other_model: Model | None = None
+
+    def replace_model(self, module: nn.Module) -> None:
+        """The one before is kept, since a callback may swap another in just to evaluate it."""
+        known = [
+            m for m in (self.model, self._other_model) if m and m.unwrapped is unwrapped(module)
+        ]
+        model = known[0] if known else self.model.successor(module.to(self.device), self.ranks)
+        model.wrap(module)
+        if model is not self.model:
+            self.model, self._other_model = model, self.model
+            self.optimizers.note_change()
+
+    def check_for_training(self) -> None:
+        if self.ranks.size > 1 and not self.model.is_placed:
+            raise ConfigError(
+                "trainer.model was replaced, and the processes would train different models. "
+                "Return it from create_model(), or from a post-create-model callback."
+            )
+        self.optimizers.check(self.model.unwrapped)
 
     @property
     def run_folder(self) -> Path:

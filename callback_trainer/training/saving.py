@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.errors import CheckpointError
 from ..checkpoint.folders import retain, set_aside_if_foreign, usual_folder
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.weights import write_export
@@ -20,6 +21,11 @@ def save(trainer: Stages, kind: str, destination: Any) -> Path:
     finish(trainer)  # one at a time, so that there is never a second copy in memory
     parts, state = trainer._loop_parts, trainer._loop_parts.state
     path = _agree_on_folder(parts, kind, destination)
+    if parts.origin.has_best_weights and path.is_relative_to(parts.run_folder / f"{kind}s"):
+        raise CheckpointError(
+            f"The model has the best weights by now, which would replace those of step "
+            f"{state.global_step} in {path}. Call export(), or give another destination."
+        )
     is_best = kind == "checkpoint" and state.best_step == state.global_step
     folder = Folder(path, Manifest(kind, state.global_step, _scores(parts), {}), is_best)
     contents = capture(trainer, path if is_best else state.best_checkpoint, is_best)

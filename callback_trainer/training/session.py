@@ -1,5 +1,6 @@
 """One call of `train()`: taking the run folder, resuming, and recording how it ended."""
 
+import collections
 import contextlib
 import enum
 import signal
@@ -16,13 +17,15 @@ from ..run.checkpoints import relative_to_run, set_aside_later_saves
 from ..run.folder import RunFolder
 from ..run.result_file import Standing
 from . import checks, evaluation, saving
-from .checkpoints import check_storable
+from .checkpoints import check_storable, comparable_config
 from .control import Ending
 from .loop import Loop
 from .recording import write_record
 from .server import Interrupted
 from .stages import Stages
 from .updates import drop_window
+
+_MANY_RETURNS = 5
 
 
 class Stage(enum.Enum):
@@ -43,6 +46,7 @@ class Session:
         self._source: Path | None = None
         self._first_step = 0
         self._has_gone_back = False
+        self._returns: collections.Counter[Path] = collections.Counter()
         self._status = "stopped"
         self._at_end: Standing | None = None
         """Kept, since post-train may load an earlier checkpoint."""
@@ -65,7 +69,7 @@ class Session:
         if parts.data.train is None:
             raise ConfigError("There is no train_data. Pass some, or return it from create_data().")
         with (
-            self.folder.taken(self._resume),
+            self.folder.taken(self._resume, comparable_config(parts)),
             parts.inbox.listening(self.folder.peer_has_failed),
             self._watching_for_stalls(),
             self._announcing_the_end(),
@@ -100,7 +104,7 @@ class Session:
         self.stage, self._first_step = Stage.TRAINING, parts.state.global_step
         if not parts.agenda.limit_reached():
             self._announce()
-        self.start_from_present_state()
+        self._start_from_present_state()
         return self.loop
 
     def _resume_from_checkpoint(self) -> None:
@@ -108,14 +112,25 @@ class Session:
         resume, self._resume = self._resume, None
         if resume is None:
             return
-        self._source = self.folder.choose_checkpoint(resume, parts.notices.warn)
+        self._source = self.folder.choose_checkpoint(
+            resume, comparable_config(parts), parts.notices.warn
+        )
         if self._source is not None:
             parts.origin.note_verified(self._source)
             self._trainer.load(self._source)
             if isinstance(resume, Path):
                 parts.origin.note_start(relative_to_run(resume, parts.run_folder))
 
-    def start_from_present_state(self, loaded: Path | None = None) -> None:
+    def go_back_to(self, loaded: Path) -> None:
+        self._returns[loaded] += 1
+        if self._returns[loaded] == _MANY_RETURNS:
+            self._parts.notices.warn(
+                f"The run has gone back to {loaded} {_MANY_RETURNS} times. load() takes the "
+                "counters back too, so it may never end. For the weights alone, use load_weights()."
+            )
+        self._start_from_present_state(loaded)
+
+    def _start_from_present_state(self, loaded: Path | None = None) -> None:
         """The files, the progress bar and the loop follow the parts, wherever those are."""
         parts = self._parts
         self._source = loaded or self._source

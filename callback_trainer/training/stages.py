@@ -45,8 +45,8 @@ class Stages(Protocol):
 
 
 def is_customised(trainer: Stages, method: str, *kinds: str) -> bool:
-    """Whether the class overrides a stage, or it has callbacks of one of these kinds."""
-    if method in trainer._loop_parts.blueprint.overridden:
+    """Whether a stage is overridden or hidden, or has callbacks of one of these kinds."""
+    if method in trainer._loop_parts.blueprint.overridden or callable(vars(trainer).get(method)):
         return True
     stage, in_use = method.replace("_", "-"), trainer._callback_plan.events_in_use
     return any(f"{kind}-{stage}" in in_use for kind in kinds)

@@ -1,8 +1,6 @@
 """The guards of `step`, `loss` and `backward`, which see that every gradient is counted once."""
 
-import copy
 import functools
-from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -14,6 +12,7 @@ from ..optimization.accumulator import Phase
 from ..optimization.micro_batch import MicroBatch
 from .foresight import offer_to_keep_step
 from .losses import check_loss, checked_weight
+from .recomputing import Pass
 from .stages import Call, Stages, first_argument
 from .updates import adopt_bare_gradients, open_window, overlap_if_possible
 
@@ -52,7 +51,7 @@ def step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
     if is_shared and parts.strategy.share_skip(False):
         raise SkipBody
     if accumulator.window.passes is not None and not step.is_in_part:
-        accumulator.keep_pass(functools.partial(_run_again, body, trainer, *_copied(args, kwargs)))
+        accumulator.keep_pass(Pass(trainer, functools.partial(step_body, body), args, kwargs))
     step.weigh(batch, checked_weight(trainer.batch_weight(batch)))
     if is_shared:
         offer_to_keep_step(trainer, step.weight)
@@ -70,16 +69,6 @@ def batch_skipped(trainer: Stages, result: Any) -> Any:
     """The ranks that work on one batch together skip it together."""
     trainer._loop_parts.strategy.share_skip(True)
     return result
-
-
-def _copied(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """A loss may take keys out of its batch."""
-    return tuple(copy.copy(a) if isinstance(a, Mapping) else a for a in args), dict(kwargs)
-
-
-def _run_again(body: Call, trainer: Stages, args: Any, kwargs: Any) -> None:
-    args, kwargs = _copied(args, kwargs)
-    step_body(body, trainer, *args, **kwargs)
 
 
 def _after_override(trainer: Stages, step: MicroBatch, result: Any) -> None:

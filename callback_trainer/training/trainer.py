@@ -25,7 +25,17 @@ from ..core.wrapper import callback_wrapper
 from ..data.loaders import make_loader
 from ..optimization.factories import make_optimizer
 from ..optimization.schedules import make_scheduler
-from . import assignments, build, evaluation, guards, loading, recording, saving, updates
+from . import (
+    assignments,
+    build,
+    evaluation,
+    guards,
+    loading,
+    recomputing,
+    recording,
+    saving,
+    updates,
+)
 from .control import Control
 from .losses import check_loss, default_weight, model_loss, model_output
 from .model import unwrapped
@@ -144,7 +154,7 @@ class Trainer(CallbackMixin):
     @callback_wrapper
     def optimizer_step(self) -> None:
         """Apply the gradients, which are final by now: averaged over the window, and clipped."""
-        self._loop_parts.optimizers.step(closure=lambda: updates.recompute_gradients(self))
+        self._loop_parts.optimizers.step(closure=lambda: recomputing.recompute_gradients(self))
         self._loop_parts.optimizers.advance_schedules()
 
     @callback_wrapper
@@ -157,7 +167,7 @@ class Trainer(CallbackMixin):
 
         It leaves final gradients, logs nothing, and returns the mean loss over all processes.
         """
-        return updates.recompute_gradients(self)
+        return recomputing.recompute_gradients(self)
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         """What the batch's mean loss is a mean over: examples, or a language model's labels."""
@@ -373,7 +383,7 @@ class Trainer(CallbackMixin):
     @assignments.replaceable
     def optimizers(self) -> dict[str, Optimizer]:
         """The optimizers by name. One that was not given in a dict is named "default"."""
-        return self._loop_parts.optimizers.as_dict()
+        return assignments.FixedDict(self._loop_parts.optimizers.as_dict())
 
     @assignments.replaceable
     def active(self) -> Collection[str]:

@@ -8,7 +8,6 @@ from torch import Tensor
 from ..core.markers import SkipBody
 from ..distributed.ranks import checksum
 from ..errors import TrainingError
-from ..metrics.scores import Scores
 from ..optimization.accumulator import Phase
 from ..optimization.micro_batch import MicroBatch
 from .parts import Parts
@@ -18,13 +17,18 @@ _CAN_SKIP_UPDATE = frozenset({"pre-optimizer-step", "around-optimizer-step"})
 _AFTER_A_WINDOW = _CAN_SKIP_UPDATE | {"post-optimizer-step", "around-step", "post-step"}
 _AFTER_BACKWARD = frozenset({"around-backward", "post-backward"})
 _LOOP_STAGES = frozenset({"epoch", "step", "optimizer_step"})
+_STEPPED_BY_HAND = (
+    "step() called the optimizer's own step(), which leaves out accumulation, clipping and the "
+    "other processes, and the loop would apply the gradients again. Call self.optimizer_step() in "
+    "its place."
+)
 
 
 def open_window(trainer: Stages) -> None:
     parts = trainer._loop_parts
     optimizers = parts.optimizers
     if optimizers.needs_check:
-        optimizers.check(parts.model.unwrapped)
+        parts.check_for_training()
     may_recompute = (
         optimizers.need_closure()
         or "optimizer_step" in parts.blueprint.overridden
@@ -132,12 +136,12 @@ def _close_window(trainer: Stages) -> None:
 def _refuse_unless_harmless(parts: Parts) -> None:
     """The step has called the optimizer itself."""
     is_unclipped = parts.config.max_grad_norm is None
-    if parts.optimizers.have_new_gradients() or not (parts.accumulator.is_plain and is_unclipped):
-        raise TrainingError(
-            "step() called the optimizer's own step(), which leaves out accumulation, clipping "
-            "and the other processes, and the loop would apply the gradients again. Call "
-            "self.optimizer_step() in its place."
-        )
+    if not (parts.accumulator.is_plain and is_unclipped):
+        raise TrainingError(_STEPPED_BY_HAND)
+    if parts.optimizers.have_new_gradients():
+        if "optimizer_step" not in parts.blueprint.overridden:
+            raise TrainingError(_STEPPED_BY_HAND)
+        parts.accumulator.note_step_by_hand()  # the override may do nothing
 
 
 def _refuse_different_choices(parts: Parts) -> None:
@@ -210,6 +214,8 @@ def update_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> An
     parts.optimizers.note_rates()
     parts.model.weights.before_update()
     result = body(trainer, *args, **kwargs)
+    if parts.accumulator.window.was_stepped_by_hand and parts.optimizers.have_stepped():
+        raise TrainingError(_STEPPED_BY_HAND)
     _settle(parts, applied=True)
     return result
 
@@ -245,30 +251,3 @@ def drop_window(parts: Parts) -> None:
         parts.recorder.discard_window()
     parts.optimizers.clear_gradients()
     parts.accumulator.reset()
-
-
-def recompute_gradients(trainer: Stages) -> Tensor:
-    parts = trainer._loop_parts
-    accumulator, optimizers = parts.accumulator, parts.optimizers
-    while True:
-        with (
-            accumulator.running_again() as passes,
-            parts.recorder.diverted_to(Scores()),
-            torch.enable_grad(),
-        ):
-            optimizers.clear_gradients()
-            torch.clear_autocast_cache()
-            for again in passes:
-                accumulator.begin_step_again(parts.state.global_step + 1)
-                again()
-            optimizers.drop_inactive_gradients()
-            weight = accumulator.close(may_skip=False, may_ask=False).weight
-            losses = accumulator.window.losses
-        # The update is under way and cannot be left out, so an overflow means a smaller scale.
-        if not parts.precision.scaler or parts.precision.unscale(optimizers.active_parameters()):
-            break
-    if parts.config.max_grad_norm is not None:
-        optimizers.clip(parts.config.max_grad_norm)
-    share = sum(float(loss) * (factor / weight) for loss, factor in losses)
-    (mean,) = parts.ranks.tally("recompute_gradients", share if parts.ranks.speaks_for_data else 0)
-    return torch.tensor(mean.sum, dtype=torch.float64, device="cpu")

@@ -148,6 +148,15 @@ def test_the_same_program_with_a_path_to_resume_goes_on_from_its_own_checkpoints
     assert [step for _, step in seen] == [3, 4, 5]
 
 
+def test_another_learning_rate_goes_back_to_the_path_again():
+    settings = {"output_dir": "run", "save_every": 2}
+    linear([1] * 4, learning_rate=1, **settings).train()
+    for rate in (2, 3):
+        trainer = linear([1] * 4, learning_rate=rate, resume="run/checkpoints/step-2", **settings)
+        trainer.train()
+        assert trainer.model.w.item() == -2 - 2 * rate
+
+
 def test_exiting_with_zero_is_no_failure():
     for code, status in [(0, "stopped"), (3, "failed")]:
         leave = at_step(2, lambda trainer, code=code: sys.exit(code), "post-log")

@@ -98,6 +98,46 @@ def test_metric_objects_are_computed_once_over_each_set_and_reset():
     assert trainer.evaluate() == pytest.approx(expected) and area.update_count == 0
 
 
+def test_a_metric_object_that_training_has_updated_is_refused():
+    def loss(self, batch):
+        self.mean.update(batch)
+        return self.model(batch)
+
+    def eval_step(self, batch):
+        return {"loss": self.loss(batch), "mean": self.mean}
+
+    trainer = linear([1], cls=with_methods(loss=loss, eval_step=eval_step), eval_data=floats([5]))
+    trainer.mean = torchmetrics.MeanMetric()
+    assert trainer.evaluate()["eval_mean"] == trainer.evaluate()["eval_mean"] == 5
+    with pytest.raises(TrainingError, match="one object for training and another"):
+        trainer.train()
+
+
+def test_two_collections_need_names_of_their_own():
+    def scores(prefix):
+        low, high = (
+            torchmetrics.MetricCollection({"top": torchmetrics.MaxMetric()}, prefix=each)
+            for each in (None, prefix)
+        )
+
+        def eval_step(self, batch):
+            low.update(batch)
+            high.update(10 * batch)
+            return {"low": low, "high": high}
+
+        return linear([1], cls=with_methods(eval_step=eval_step)).evaluate(floats([2]))
+
+    assert scores("high_") == {"eval_top": 2, "eval_high_top": 20}
+    with pytest.raises(TrainingError, match="a prefix of its own"):
+        scores(None)
+
+
+def test_compute_metrics_can_be_set_on_an_instance():
+    trainer = linear([1], cls=with_methods(eval_step=lambda self, batch: self.collect(x=batch)))
+    trainer.compute_metrics = lambda collected: {"sum": collected["x"].sum()}
+    assert trainer.evaluate(floats([2, 3])) == {"eval_sum": 5}
+
+
 def test_sets_have_names_and_any_data_can_be_scored():
     seen = []
     note = "pre-eval-step", lambda trainer: seen.append(trainer.state.eval_set)
@@ -129,6 +169,33 @@ def test_only_the_loops_own_evaluations_count(event):
     )
     state = trainer.train()
     assert (state.epoch, state.best_metric, trainer.optimizer.param_groups[0]["lr"]) == (4, 1, 1)
+
+
+def test_early_stopping_says_so_if_no_evaluation_counts(capsys):
+    own = "post-epoch", lambda trainer: trainer.evaluate() and None
+    stopping = EarlyStopping(patience=1)
+    linear([1], own, stopping, eval_data=floats([1]), eval_every=None, epochs=3).train()
+    assert capsys.readouterr().err.count("Set trainer.control.should_evaluate") == 1
+
+
+@pytest.mark.parametrize(
+    ("output", "loader", "message"),
+    [
+        (lambda batch: batch.expand(3, -1), {}, "on the first axis"),
+        (lambda batch: [batch, batch, batch], {}, "as a tuple or a dict"),
+        (lambda batch: (batch, {"first": batch[:1]}), {}, "do not line up"),
+        (lambda batch: batch, {"shuffle": True}, "Pass the dataset itself"),
+        (lambda batch: batch, {"drop_last": True}, "Pass the dataset itself"),
+        (lambda batch: (batch, {"names": list("ab")}), {}, None),
+    ],
+)
+def test_predictions_that_do_not_line_up_with_the_data_are_warned_of(
+    output, loader, message, capsys
+):
+    trainer = linear([1], cls=with_methods(predict_step=lambda self, batch: output(batch)))
+    trainer.predict(torch.utils.data.DataLoader(floats(range(4)), 2, **loader))
+    printed = capsys.readouterr().err
+    assert message in printed if message else not printed
 
 
 def test_predictions_are_in_order_from_the_averaged_model_in_eval_mode():
@@ -166,12 +233,11 @@ def test_predicting_draws_a_bar_on_a_terminal(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "greater"),
     [
-        *[
-            (name, True)
-            for name in ("auroc", "eval_accuracy", "macro_f1", "top5", "mAP", "loss_acc")
-        ],
+        *[(name, True) for name in ("auroc", "eval_accuracy", "macro_f1", "top5", "mAP")],
         *[(name, False) for name in ("eval_loss", "dice_loss", "wer", "precision_error", "RMSE")],
+        *[(name, False) for name in ("loss_dice", "error_top1", "loss_reward")],
         ("score", None),
+        ("kl_reward", None),
     ],
 )
 def test_well_known_names_have_a_direction(name, greater):
@@ -236,6 +302,22 @@ def test_the_run_ends_with_the_average_that_was_scored_and_exports_it(async_save
     assert (steps_in("run/exports"), result("run")["status"]) == ([4], "finished")
     assert load_file("run/exports/step-4/model.safetensors")["w"] == -2.5
     assert result("run")["latest_export"]["metrics"] == {"eval_loss": 0.5}
+
+
+def test_the_best_checkpoint_gives_the_average_that_was_scored():
+    settings = {"eval_every": 1, "metric_for_best": "loss", "learning_rate": 1}
+    trainer = linear([2] * 4, EMA(0.5), cls=NearMinusThree, eval_data=floats([1]), **settings)
+    trainer.load_weights(trainer.train().best_checkpoint)
+    assert (trainer.model.w.item(), trainer.evaluate()) == (-2.5, {"eval_loss": 0.5})
+
+
+def test_the_best_weights_do_not_replace_those_of_the_last_checkpoint():
+    trainer = ending_with_the_best()
+    trainer.train()
+    with pytest.raises(CheckpointError, match=r"Call export\(\)"):
+        trainer.save()
+    trainer.load_weights("run/checkpoints/step-4")
+    assert trainer.model.w.item() == -8
 
 
 def test_training_on_after_the_best_goes_on_from_the_last_update():

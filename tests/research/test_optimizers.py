@@ -241,6 +241,28 @@ def test_lbfgs_works_as_it_comes_and_resumes(accumulation):
     assert torch.allclose(weights(trainer), weights(model), atol=1e-9)
 
 
+@pytest.mark.parametrize("owner", ["trainer", "callback"])
+def test_each_batch_runs_again_with_what_pre_step_left_for_it(owner):
+    class Factor:
+        def pre_step_callback(self, trainer, batch):
+            (trainer if owner == "trainer" else self).factor = batch.item()
+            return [batch]
+
+    class Twice(Linear):
+        def loss(self, batch):
+            batch[0] = batch[0] * (self if owner == "trainer" else factor).factor
+            return self.model(batch[0])
+
+        def optimizer_step(self):
+            self.recompute_gradients()
+            super().optimizer_step()
+
+    factor = Factor()
+    trainer = linear([2, 4], factor, cls=Twice, gradient_accumulation_steps=2, learning_rate=1)
+    trainer.train()
+    assert trainer.model.w.item() == -(2 * 2 + 4 * 4) / 2
+
+
 def test_gradients_can_be_made_again_only_in_the_update():
     with pytest.raises(TrainingError, match="call it in optimizer_step"):
         linear([1], ("post-loss", lambda trainer: trainer.recompute_gradients())).train()
@@ -282,6 +304,37 @@ def test_an_optimizers_own_modes_are_followed_through_evaluation_export_and_resu
     assert (history[-1]["w"], trainer.model.w.item()) == (pytest.approx((1 - 1 - 4) / 3), -6)
     trainer.load_weights("run/exports/step-2")
     assert trainer.model.w.item() == -5
+
+
+def test_an_optimizer_with_modes_that_is_assigned_later_hears_train():
+    def replace(trainer):
+        trainer.optimizer = Averaging(trainer.model.parameters())
+        assert trainer.optimizer.param_groups[0]["is_training"]
+
+    trainer = linear([1, 2], at_step(1, replace), learning_rate=1)
+    trainer.train()
+    assert trainer.model.w.item() == -3
+
+
+def test_the_choice_of_optimizers_can_be_set_on_an_instance():
+    trainer = in_turns(cls=Regression)
+    trainer.active_optimizers = lambda: ["head"]
+    trainer.train()
+    assert torch.equal(trainer.model[0].weight, net()[0].weight)
+    assert not torch.equal(trainer.model[3].weight, net()[3].weight)
+    with pytest.raises(ConfigError, match="assign a dict of all of them"):
+        trainer.optimizers["head"] = SGD(trainer.model.parameters())
+    with pytest.raises(ConfigError, match="assign a dict of all of them"):
+        trainer.optimizers = {}
+
+
+def test_the_configs_rate_may_be_the_peak_of_one_cycle(capsys):
+    Linear(
+        config(learning_rate=0.3),
+        model=Weight(),
+        scheduler=lambda optimizer: OneCycleLR(optimizer, 0.3, total_steps=9),
+    )
+    assert not capsys.readouterr().err
 
 
 class Tiny(nn.Module):

@@ -1,12 +1,28 @@
 """Whatever is set on a trainer after it was built works, or is reported."""
 
+import copy
+import math
+
 import pytest
 import torch
-from support import Linear, Weight, ask, at_step, config, floats, linear, net, regression, weights
+from support import (
+    Linear,
+    Weight,
+    ask,
+    at_step,
+    config,
+    floats,
+    linear,
+    net,
+    points,
+    regression,
+    result,
+    weights,
+)
 from torch.optim import SGD, Adam
-from torch.optim.lr_scheduler import ExponentialLR
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, StepLR
 
-from callback_trainer import ConfigError, build_trainer
+from callback_trainer import CheckpointError, ConfigError, TrainerState, build_trainer
 
 
 def test_data_can_be_assigned_before_and_between_epochs():
@@ -59,6 +75,92 @@ def test_a_run_whose_optimizer_was_replaced_resumes(event):
     assert isinstance(paused.optimizer, Adam) and torch.equal(
         weights(paused), weights(job("whole"))
     )
+
+
+def with_new_schedule(run, make, *callbacks):
+    def replace(trainer):
+        if trainer.state.epoch == 1:
+            trainer.optimizer = Adam(trainer.model.parameters(), lr=0.1)
+            trainer.scheduler = make(trainer.optimizer)
+
+    settings = {"optimizer": "sgd", "scheduler": "cosine", "epochs": 3, "output_dir": run}
+    trainer = regression(("post-epoch", replace), *callbacks, **settings)
+    trainer.train()
+    return trainer
+
+
+@pytest.mark.parametrize("make", [lambda optimizer: StepLR(optimizer, 2, 0.5), lambda _: None])
+def test_a_run_whose_scheduler_was_replaced_resumes_and_goes_back(make):
+    for _ in range(9):
+        paused = with_new_schedule("paused", make, ("post-optimizer-step", ask("pause")))
+    whole = weights(with_new_schedule("whole", make))
+    assert torch.equal(weights(paused), whole)
+    paused.load("paused/checkpoints/step-2")
+    for _ in range(7):
+        paused.train()
+    assert torch.equal(weights(paused), whole)
+
+
+def test_a_scheduler_that_cannot_be_built_again_is_asked_for():
+    def make(optimizer):
+        return LambdaLR(optimizer, lambda step: 0.5**step)
+
+    with_new_schedule("run", make, at_step(5, ask("pause")))
+    with pytest.raises(CheckpointError, match="Assign such a one"):
+        with_new_schedule("run", make)
+    given = "pre-train", lambda trainer: setattr(trainer, "scheduler", make(trainer.optimizer))
+    resumed = with_new_schedule("run", make, given)
+    assert torch.equal(weights(resumed), weights(with_new_schedule("whole", make)))
+
+
+@pytest.mark.parametrize("event", ["pre-epoch", "post-epoch"])
+def test_a_resume_says_if_data_that_was_assigned_has_not_come_back(event, capsys):
+    def choose(trainer):
+        trainer.train_data = floats([trainer.state.epoch] * 2)
+
+    for callbacks in ([at_step(3, ask("pause"))], []):
+        linear([0, 0], (event, choose), *callbacks, epochs=2, output_dir="run").train()
+    assert ("in every pre-epoch" in capsys.readouterr().err) == (event == "post-epoch")
+
+
+def test_another_model_can_be_swapped_in_for_evaluations():
+    def job(run, *callbacks):
+        def swap(trainer):
+            own, trainer.model = trainer.model, copy.deepcopy(trainer.model)
+            yield
+            trainer.model = own
+
+        model = net()
+        model.register_buffer("mask", torch.tensor(-math.inf))
+        freeze = at_step(1, lambda trainer: trainer.model[0].requires_grad_(False) and None)
+        settings = {"eval_data": points(), "eval_every": 1, "output_dir": run, "model": model}
+        trainer = regression(("around-evaluate", swap), freeze, *callbacks, **settings)
+        trainer.train()
+        return weights(trainer)
+
+    job("paused", at_step(2, ask("pause")))
+    assert torch.equal(job("paused"), job("whole")) and result("whole")["status"] == "finished"
+
+
+def test_what_the_loop_would_not_read_is_refused_or_reported(capsys):
+    trainer = linear([1])
+    with pytest.raises(ConfigError, match="cannot be replaced"):
+        trainer.state = TrainerState()
+    trainer.collate_fn, trainer.optimizers = torch.stack, {}
+    printed = capsys.readouterr().err
+    assert "Pass collate_fn=" in printed and "does not read trainer.optimizers" in printed
+
+
+def test_a_subclass_keeps_data_of_its_own_out_of_the_run():
+    class Keeping(Linear):
+        train_data = None
+
+        def pre_train_callback(self):
+            self.train_data = floats([100])
+
+    trainer = linear([1], cls=Keeping, learning_rate=1)
+    trainer.train()
+    assert trainer.model.w.item() == -1
 
 
 def test_a_scheduler_of_ones_own_must_be_replaced_along_with_its_optimizer():

@@ -110,6 +110,17 @@ def test_within_a_window_load_says_when_to_call_it(event):
         linear(range(4), once(event, 2, back_to(1)), save_every=1).train()
 
 
+def test_going_back_again_and_again_is_warned_of(capsys):
+    turns = iter(range(6))
+
+    def go_back(trainer):
+        if next(turns, None) is not None:
+            trainer.load("run/checkpoints/step-1")
+
+    linear([1, 2], at_step(2, go_back), save_every=1, output_dir="run").train()
+    assert capsys.readouterr().err.count("it may never end") == 1
+
+
 def test_an_iterator_cannot_go_back():
     with pytest.raises(TrainingError, match="cannot give its examples again"):
         linear(iter(floats(range(4))), once("post-step", 3, back_to(1)), save_every=1).train()

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from support import (
     ask,
     at_step,
@@ -21,7 +22,7 @@ from support import (
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from callback_trainer import EarlyStopping, Trainer, TrainingError
+from callback_trainer import EMA, EarlyStopping, Trainer, TrainingError
 
 
 class Folding(nn.Linear):
@@ -54,6 +55,38 @@ def test_a_module_that_folds_its_adapter_learns_through_evaluations_and_a_resume
     never_evaluated = job(eval_every=None)
     assert torch.allclose(job(save, eval_every=1), never_evaluated, atol=1e-6)
     assert torch.allclose(job(resume="saved", eval_every=1), never_evaluated, atol=1e-6)
+
+
+def folding(*callbacks, **settings):
+    torch.manual_seed(0)
+    model = nn.Sequential(Folding())
+    model[0].weight.requires_grad_(False)
+    settings |= {"learning_rate": 0.1, "epochs": 2}
+    return regression(*callbacks, model=model, eval_data=points(), **settings)
+
+
+def loss_by_hand(state):
+    x, y = points().tensors
+    output = x @ (state["0.weight"] + state["0.offset"]).T + state["0.bias"]
+    return pytest.approx((output - y).square().mean().item())
+
+
+def test_the_average_of_a_folding_module_is_scored_as_it_is_exported():
+    trainer = folding(EMA(0.8))
+    score = trainer.train().log_history[-1]["eval_loss"]
+    assert score == loss_by_hand(load_file(trainer.export() / "model.safetensors"))
+
+
+@pytest.mark.parametrize("stage", ["save", "export"])
+@pytest.mark.parametrize("callbacks", [[], [EMA(0.8)]])
+def test_a_folding_module_takes_weights_in_eval_mode(stage, callbacks):
+    trained, other = folding(*callbacks, metric_for_best="loss"), folding(*callbacks)
+    best = trained.train()
+    folder = best.best_checkpoint if stage == "save" else trained.export()
+    other.model.eval()
+    other.load_weights(folder)
+    expected = best.best_metric if stage == "save" else best.log_history[-1]["eval_loss"]
+    assert expected == loss_by_hand(other.model.train().state_dict())
 
 
 def test_a_models_own_train_is_heard_at_the_start_and_a_frozen_part_stays_so():
@@ -93,8 +126,7 @@ def test_a_number_lands_in_the_record_of_its_own_step(event):
     note = event, lambda trainer: trainer.record("at", trainer.global_step)
     intervals = dict.fromkeys(["log_every", "eval_every", "save_every"], 1)
     trainer = linear(range(3), note, eval_data=floats([1]), output_dir="run", **intervals)
-    name = "eval_at" if event == "post-evaluate" else "at"
-    assert [record[name] for record in trainer.train().log_history] == [1, 2, 3]
+    assert [record["at"] for record in trainer.train().log_history] == [1, 2, 3]
     assert records("run") == trainer.state.log_history
 
 

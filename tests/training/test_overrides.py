@@ -1,5 +1,6 @@
 """However a stage is overridden, the result is a plain loop's, or the override is refused."""
 
+import contextlib
 import traceback
 
 import pytest
@@ -225,6 +226,72 @@ def test_an_epoch_that_swallows_an_error_goes_on_with_the_next_batch():
 
     fail = "pre-loss", lambda trainer, batch: None if batch != 2 else 1 / 0
     assert trained(Forgiving, fail, values=[1, 2, 4]).model.w.item() == -5
+
+
+def test_a_step_may_drive_the_optimizer_if_optimizer_step_does_nothing():
+    class Driving(Linear):
+        def step(self, batch):
+            self.backward(self.loss(batch))
+            self.optimizer.step()
+
+        def optimizer_step(self):
+            pass
+
+    class DrivingTwice(Driving):
+        def optimizer_step(self):
+            Linear.optimizer_step(self)
+
+    assert trained(Driving, values=[1, 2]).model.w.item() == -3
+    with pytest.raises(TrainingError, match="apply the gradients again"):
+        trained(DrivingTwice)
+
+
+def test_a_window_may_begin_with_a_loss_that_reaches_no_weight():
+    def dummy(trainer, result, batch):
+        return torch.zeros((), requires_grad=True) if batch == 1 else result
+
+    trainer = trained(Linear, ("post-loss", dummy), values=[1, 6], gradient_accumulation_steps=2)
+    assert trainer.model.w.item() == -3
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_a_callback_may_make_gradients_for_itself_under_fp16_if_it_clears_them(clears):
+    def attack(trainer, batch):
+        trainer.model(batch).backward()
+        if clears:
+            trainer.model.zero_grad()
+
+    refusal = pytest.raises(TrainingError, match="without self.backward")
+    with contextlib.nullcontext() if clears else refusal:
+        trainer = trained(Linear, ("pre-step", attack), values=[0.25], mixed_precision="fp16")
+        assert trainer.model.w.item() == -0.25
+
+
+class Retrying(Linear):
+    """The backward pass of a 2 fails once, after it has reached the weight."""
+
+    def step(self, batch):
+        if batch.item() == 2:
+            failing = self.model.w.register_post_accumulate_grad_hook(lambda _: 1 / 0)
+            with failing, pytest.raises(ZeroDivisionError):
+                super().step(batch)
+        return super().step(batch)
+
+
+def test_a_failed_backward_pass_can_be_retried_unless_it_spoilt_earlier_gradients():
+    settings = {"gradient_accumulation_steps": 2}
+    assert trained(Retrying, values=[2, 6], **settings).model.w.item() == -4
+    with pytest.raises(TrainingError, match="failed half way"):
+        trained(Retrying, values=[6, 2], **settings)
+
+
+def test_a_step_by_hand_leaves_nothing_in_the_way():
+    trainer = linear([1], gradient_accumulation_steps=2)
+    saved = trainer.save()
+    trainer.step(torch.ones(1))
+    trainer.model(torch.ones(1)).backward()
+    trainer.load(saved)
+    assert trainer.model.w.grad is None
 
 
 class While(Linear):

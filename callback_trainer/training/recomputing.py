@@ -1,0 +1,86 @@
+"""Running a window's micro-batches again, for optimizers that need their gradients twice."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..metrics.scores import Scores
+from .checkpoints import callback_objects
+from .parts import Parts
+from .stages import Call, Stages, is_customised
+
+
+class Pass:
+    """The body of `step` on one micro-batch, as the pre-callbacks have left things."""
+
+    def __init__(self, trainer: Stages, run: Call, args: Any, kwargs: Any) -> None:
+        self._trainer, self._run, self._args, self._kwargs = trainer, run, _copied(args), kwargs
+        self.attributes: list[tuple[Any, dict[str, Any]]] = []
+        """A callback may have left something on an object for `loss`, such as a blend's ratio."""
+        if trainer._loop_parts.accumulator.size > 1 and is_customised(
+            trainer, "step", "pre", "around"
+        ):
+            owners = (trainer, *(owner for _, owner in callback_objects(trainer)))
+            self.attributes = [(o, dict(vars(o))) for o in owners if hasattr(o, "__dict__")]
+
+    def __call__(self) -> None:
+        self._run(self._trainer, *_copied(self._args), **self._kwargs)
+
+
+def _copied(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A loss may take items out of its batch, or replace them."""
+    return tuple(copy.copy(a) if isinstance(a, Mapping | list) else a for a in args)
+
+
+def recompute_gradients(trainer: Stages) -> Tensor:
+    parts = trainer._loop_parts
+    accumulator, optimizers = parts.accumulator, parts.optimizers
+    while True:
+        with (
+            accumulator.running_again() as passes,
+            parts.recorder.diverted_to(Scores()),
+            torch.enable_grad(),
+        ):
+            optimizers.clear_gradients()
+            torch.clear_autocast_cache()
+            _run_again(passes, parts)
+            optimizers.drop_inactive_gradients()
+            weight = accumulator.close(may_skip=False, may_ask=False).weight
+            losses = accumulator.window.losses
+        # The update is under way and cannot be left out, so an overflow means a smaller scale.
+        if not parts.precision.scaler or parts.precision.unscale(optimizers.active_parameters()):
+            break
+    if parts.config.max_grad_norm is not None:
+        optimizers.clip(parts.config.max_grad_norm)
+    share = sum(float(loss) * (factor / weight) for loss, factor in losses)
+    (mean,) = parts.ranks.tally("recompute_gradients", share if parts.ranks.speaks_for_data else 0)
+    return torch.tensor(mean.sum, dtype=torch.float64, device="cpu")
+
+
+def _run_again(passes: list[Any], parts: Parts) -> None:
+    """Attributes that differed between the micro-batches are, for each, as they were then."""
+    varying = _varying_attributes(passes)
+    now = [vars(owner)[name] for owner, name, _ in varying]
+    try:
+        for number, again in enumerate(passes):
+            for owner, name, values in varying:
+                vars(owner)[name] = values[number]
+            parts.accumulator.begin_step_again(parts.state.global_step + 1)
+            again()
+    finally:
+        for (owner, name, _), value in zip(varying, now, strict=True):
+            vars(owner)[name] = value
+
+
+def _varying_attributes(passes: list[Pass]) -> list[tuple[Any, str, list[Any]]]:
+    varying = []
+    for of_owner in zip(*(each.attributes for each in passes), strict=False):
+        owner = of_owner[0][0]
+        for name, present in vars(owner).items():
+            values = [attributes.get(name, present) for _, attributes in of_owner]
+            if any(value is not values[0] for value in values):
+                varying.append((owner, name, values))
+    return varying
