@@ -313,7 +313,7 @@ class Accumulator:
         )
         if self._ranks.size > 1:
             totals, alike, _ = window.agreement or self._agree(may_skip, may_ask)
-        if totals.weight:
+        if totals.weight and not (self.is_plain and window.reference == totals.weight):
             self._strategy.combine(self._parameters(), window.reference / totals.weight, alike)
         self.phase, self.totals = Phase.FINAL, totals
         return totals

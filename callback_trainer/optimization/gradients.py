@@ -16,7 +16,10 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 
 
 def has_gradients(parameters: Iterable[Tensor]) -> bool:
-    return any(parameter.grad is not None for parameter in parameters)
+    for parameter in parameters:  # noqa: SIM110, as a generator costs twice as much on every step
+        if parameter.grad is not None:
+            return True
+    return False
 
 
 def clears_to_none(optimizer: Optimizer) -> bool:

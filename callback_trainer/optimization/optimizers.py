@@ -14,8 +14,9 @@ from ..core.errors import suggest
 from ..errors import TrainingError
 from .combined import CombinedOptimizer, CombinedScheduler
 from .gradients import clear_gradients, clears_to_none, clip, has_gradients, parameters_of
-from .scheduled import Named, Report, ScheduledOptimizer, StepCount
+from .scheduled import Named, Report, ScheduledOptimizer
 from .schedules import Schedule, follows_metric
+from .step_hooks import StepCount
 
 ONLY = "default"
 """The name of an optimizer that was not given in a dict."""

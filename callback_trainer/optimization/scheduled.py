@@ -14,20 +14,12 @@ from torch.optim import Optimizer
 from ..checkpoint.errors import CheckpointError
 from .gradients import align_for_fused_kernels
 from .schedules import Schedule, follows_metric
+from .step_hooks import StepCount, unobserved_step
 
 Report = Callable[[str, str], None]
 Named = Mapping[str, nn.Parameter]
 _KERNELS = ("fused", "foreach", "capturable")
 _OF_THIS_PROCESS = ("params", "param_names", *_KERNELS)
-
-
-class StepCount:
-    """A hook that counts optimizers' steps, whoever asked for them."""
-
-    count = 0
-
-    def __call__(self, *_: Any) -> None:
-        self.count += 1
 
 
 class ScheduledOptimizer:
@@ -89,6 +81,9 @@ class ScheduledOptimizer:
         align_for_fused_kernels(self.optimizer)
         if self.needs_closure:
             self.optimizer.step(closure)  # type: ignore[arg-type]
+        elif bare_step := unobserved_step(self.optimizer, self._steps):
+            bare_step(self.optimizer)
+            self._steps()
         else:
             self.optimizer.step()
 

@@ -1,7 +1,7 @@
 """Running a window's micro-batches again, for optimizers that need their gradients twice."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from ..metrics.scores import Scores
 from .checkpoints import callback_objects
 from .parts import Parts
 from .stages import Call, Stages, is_customised
+
+_CONTAINERS = (dict, list, Mapping)
 
 
 class Pass:
@@ -30,9 +32,9 @@ class Pass:
         self._run(self._trainer, *_copied(self._args), **self._kwargs)
 
 
-def _copied(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _copied(args: Sequence[Any]) -> list[Any]:
     """A loss may take items out of its batch, or replace them."""
-    return tuple(copy.copy(a) if isinstance(a, Mapping | list) else a for a in args)
+    return [copy.copy(a) if isinstance(a, _CONTAINERS) else a for a in args]
 
 
 def recompute_gradients(trainer: Stages) -> Tensor:
