@@ -34,6 +34,7 @@ nav:
       - built-in-callbacks.md
       - other-trainers.md
       - debugging.md
+      - tested.md
       - performance.md
       - architecture.md
   - Reference:

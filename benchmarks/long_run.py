@@ -45,7 +45,7 @@ def run(options):
 
     sides = {"step 100": lambda: resume(100), "step 100,000": lambda: resume(100_000)}
     report(
-        "Resuming and making one update", alternate(sides, options.rounds), {"step 100,000": 1.5}
+        "Resuming and making one update", alternate(sides, options.rounds), {"step 100,000": 1.2}
     )
 
 

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from .training.state import TrainerState
     from .training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _LAZY = {
     "diagnostics.precision_checker": ["NonFiniteError", "PrecisionChecker"],
