@@ -43,6 +43,15 @@ def _explain_unstacked_columns(batch: Mapping[str, Any], error: Exception) -> No
             ) from error
 
 
+def explain_sharded_parameters(error: RuntimeError) -> None:
+    if "mixed torch.Tensor and DTensor" in str(error):
+        raise TrainingError(
+            "A sharded parameter was used outside the model's forward(), where each process has "
+            "only a part of it. Call the model as a whole, and move a term on the weights into "
+            "forward() or use weight_decay; or train with `strategy: ddp`."
+        ) from error
+
+
 def model_output(model: nn.Module, batch: Any) -> Any:
     """The default prediction. Of a model's many outputs, those with a value for each example."""
     if isinstance(batch, MAPPINGS):

@@ -11,7 +11,7 @@ from ..metrics.meters import as_scalar
 from ..optimization.accumulator import Phase
 from ..optimization.micro_batch import MicroBatch
 from .foresight import offer_to_keep_step
-from .losses import check_loss, checked_weight
+from .losses import check_loss, checked_weight, explain_sharded_parameters
 from .recomputing import Pass
 from .stages import Call, Stages, first_argument
 from .updates import adopt_bare_gradients, open_window, overlap_if_possible
@@ -34,6 +34,9 @@ def whole_step(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any
         result = call(trainer, *args, **kwargs)
         if step.closes:
             trainer.optimizer_step()
+    except RuntimeError as error:
+        explain_sharded_parameters(error)
+        raise
     finally:
         accumulator.end_step()
         parts.recorder.end_batch(step.weight)

@@ -346,6 +346,7 @@ def refusals():
         return model
 
     by_rank = "pre-step", lambda trainer, batch: (batch[0] + RANK, batch[1])
+    penalty = "post-loss", lambda trainer, loss: loss + next(trainer.model.parameters()).sum()
     fsdp = LAYOUTS["fsdp"]
     return {
         "multiple of 3": message(lambda: regression(tensor_parallel=3)),
@@ -357,6 +358,7 @@ def refusals():
         "different inputs": message(lambda: job(SPLIT, by_rank)),
         "got no values": message(lambda: job(fsdp, model=meta())),
         "model_calls_per_batch() gave 2": message(lambda: job(fsdp, cls=Lying)),
+        "outside the model's forward()": message(lambda: job(fsdp, penalty)),
         "Adafactor": message(lambda: job(fsdp, optimizer="adafactor")),
         "drop_last": message(lambda: job({}, model=nn.Sequential(nn.SyncBatchNorm(4)))),
     }

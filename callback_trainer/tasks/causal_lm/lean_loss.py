@@ -32,8 +32,12 @@ _CPU_PASS_COST, _GPU_PASS_COST, _SHARDED_PASS_COST = 48, 4096, 10**12
 class LeanLoss:
     """For one model. It finds out in its first passes what the model allows."""
 
-    def __init__(self, model: Any, device: torch.device, sharded: bool) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, sharded: bool, checkpointed: bool = False
+    ) -> None:
         self.model, self._device, self._sharded = model, device, sharded
+        # FSDP frees weights behind autograd's back, and checkpointing keeps next to nothing anyway.
+        self._keeps_as_usual = sharded or checkpointed
         self._cost = _CPU_PASS_COST if device.type == "cpu" else _GPU_PASS_COST
         self._is_headless = can_run_headless(model)
         self._rows_can_share = self._is_headless and only_attends(base_of(model))
@@ -127,8 +131,7 @@ class LeanLoss:
 
         parts = []
         for step in passes:
-            # FSDP frees weights behind autograd's back, so there it keeps what it would.
-            with contextlib.nullcontext() if self._sharded else fewer_activations():
+            with contextlib.nullcontext() if self._keeps_as_usual else fewer_activations():
                 part = self._run(batch, step, shares, functools.partial(labelled, step))
             if part is None:
                 return None

@@ -185,5 +185,10 @@ class CausalLMTrainer(Trainer):
 
     def __lean_loss(self) -> LeanLoss:
         if self.__lean is None or self.__lean.model is not self.unwrapped_model:
-            self.__lean = LeanLoss(self.unwrapped_model, self.device, self.model_is_sharded)
+            self.__lean = LeanLoss(
+                self.unwrapped_model,
+                self.device,
+                self.model_is_sharded,
+                self.config.activation_checkpointing,
+            )
         return self.__lean
