@@ -18,7 +18,7 @@ _NOT_COLLECTIVES = "waittensor", "wraptensorautograd"
 
 
 def pretend_to_be_one_of(size):
-    """From here on, every other rank says what this one says."""
+    """From here on, every other rank is on another machine, and says what this one says."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     new_group = dist.new_group
 
@@ -30,6 +30,7 @@ def pretend_to_be_one_of(size):
 
     dist.new_group = dist.distributed_c10d.new_group = fake_group
     dist.all_gather_object = lambda values, value, group=None: echo(values, value)
+    mock.patch("callback_trainer.distributed.ranks.link_up", return_value=None).start()
     dist.gather_object = lambda value, values, dst, group=None: echo(values, value)
 
 

@@ -12,13 +12,14 @@ import torch.distributed as dist
 
 from ..config.errors import ConfigError
 from ..core.errors import UserError
+from .links import Links, link_up
 
 T = TypeVar("T")
 R = TypeVar("R")
 _WIDTH = 24
 _MOST_VALUES = 16  # the rest is for the place and the mediator
 _FEW = 8
-"""Up to this many ranks send each other their numbers directly, which takes one round."""
+"""Up to this many ranks on one machine send each other their numbers directly."""
 _CALL_EVERYWHERE = (
     "Call evaluate(), save() and the like on every process, or set a flag on trainer.control from "
     "any one."
@@ -52,6 +53,18 @@ def _gloo_group(purpose: str, world: object) -> Any:
 
 
 @functools.cache
+def _links_within(group: Any) -> Links | None:
+    all_gather = functools.partial(_all_gather, group=group)
+    return link_up(dist.get_rank(), dist.get_world_size(), all_gather)
+
+
+def _all_gather(value: T, group: Any) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+@functools.cache
 def _gloo_subgroup(size: int, world: object) -> Any:
     return dist.new_subgroups(size, backend="gloo")[0]
 
@@ -80,6 +93,7 @@ class Ranks:
         """True on one process of each share, so that a sum over those counts an example once."""
         self.is_main = self.rank == 0
         self.group = _gloo_group(purpose, dist.group.WORLD) if self.size > 1 else None
+        self.links = _links_within(self.group) if 1 < self.size <= _FEW else None
         self.tensor_group = None
         if tensor_parallel > 1:
             self.tensor_group = _gloo_subgroup(tensor_parallel, dist.group.WORLD)
@@ -90,10 +104,8 @@ class Ranks:
         """The bare meeting, which checks nothing."""
         row = np.zeros(_WIDTH)
         row[: len(values)] = values
-        if self.size <= _FEW:
-            sent = torch.from_numpy(row[None].repeat(self.size, 0))
-            received = np.empty((self.size, _WIDTH))
-            dist.all_to_all_single(torch.from_numpy(received), sent, group=self.group)
+        if self.links is not None:
+            received = np.frombuffer(self.links.exchange(row.tobytes())).reshape(self.size, _WIDTH)
             columns = received.T[: len(values)].tolist()
             return [Tally(sum(column), max(column), min(column)) for column in columns]
         extremes = np.stack([row, -row])
@@ -114,7 +126,7 @@ class Ranks:
             return [Tally(value, value, value) for value in values]
         where, *tallies = (self.mediator or self.meet)([checksum(place), *values])
         if not where.is_unanimous:
-            places, advices = zip(*self._all_gather((place, advice)), strict=True)
+            places, advices = zip(*_all_gather((place, advice), self.group), strict=True)
             found = [f"rank {places.index(each)} at {each}" for each in dict.fromkeys(places)]
             advice = next(filter(None, advices), _CALL_EVERYWHERE)
             raise OutOfStep(f"The processes are out of step: {', '.join(found)}. {advice}")
@@ -127,12 +139,7 @@ class Ranks:
         """Every rank's value, on every rank. For frequent use, `merge` is lighter."""
         if self.size == 1 or not self.any(place, value is not None):
             return [value] * self.size
-        return self._all_gather(value)
-
-    def _all_gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
-        return values
+        return _all_gather(value, self.group)
 
     def merge(self, place: str, value: T, combine: Callable[[list[T]], R]) -> R:
         """What the main process makes of all ranks' values. The others get only the result."""

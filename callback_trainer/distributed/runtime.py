@@ -147,8 +147,10 @@ def connect(device: torch.device) -> Accelerator:
     return accelerator
 
 
-def set_timeout(timeout: timedelta) -> None:
+def set_timeout(timeout: timedelta, ranks: Ranks) -> None:
     """How long a collective may wait, in every process group that exists by now."""
+    if ranks.links is not None:
+        ranks.links.set_timeout(timeout)
     for group in list(dist.distributed_c10d._world.pg_map):  # torch has no public list of them
         with contextlib.suppress(RuntimeError):  # some backends, such as MPI, have no timeout
             group.set_timeout(timeout)

@@ -104,7 +104,7 @@ class RunFolder:
         ranks = self._ranks
         if ranks.size > 1:
             # The backends' own limit names no rank, so it is only there in case this one fails.
-            set_timeout(timedelta(minutes=timeout_minutes + 1))
+            set_timeout(timedelta(minutes=timeout_minutes + 1), ranks)
         elif stall_minutes is None:
             return contextlib.nullcontext()
         limits = 60 * (stall_minutes or math.inf), 60 * timeout_minutes

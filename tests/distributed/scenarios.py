@@ -37,6 +37,7 @@ from support import (
 from torch import nn
 
 from callback_trainer import HooksConfig, Skip, UserError, main_process_only
+from callback_trainer.distributed.ranks import Ranks
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 SCENARIOS = {}
@@ -291,7 +292,7 @@ def gradient_syncs(strategy):
     watching = [("post-step", lambda trainer: None)] * (RANK == SIZE - 1)
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as syncs,
-        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as meetings,
+        mock.patch.object(Ranks, "meet", autospec=True, side_effect=Ranks.meet) as meetings,
     ):
         return [in_one_update(), in_one_update(*watching)]
 

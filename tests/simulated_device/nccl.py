@@ -51,7 +51,7 @@ def _wrap(name, wrapper):
 
 def register():
     _wrap("init_process_group", _init_process_group)
-    for name in ("all_reduce", "broadcast", "all_to_all_single"):
+    for name in ("all_reduce", "broadcast"):
         _wrap(name, _refuse_host_tensors)
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
