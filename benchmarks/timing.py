@@ -27,7 +27,8 @@ def alternate(sides, rounds, warm_up=True):
     for number in range(-warm_up, rounds):
         for name in list(sides)[:: 1 if number % 2 else -1]:
             cost = sides[name]()
-            costs[name] += [cost] * (number >= 0)
+            if number >= 0:
+                costs[name].append(cost)
     return costs
 
 

@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ..checkpoint.weights import plain_name
+from ..checkpoint.names import plain_name
 from ..training.model import in_training_mode
 from ..training.trainer import Trainer
 from .base import CHECKED, PerTrainer, SavedFields

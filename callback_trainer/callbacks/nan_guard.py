@@ -12,6 +12,7 @@ from torch import Tensor
 from ..checkpoint.errors import writing
 from ..config.schema import Count, Positive
 from ..core.markers import Skip, only_watches, priority
+from ..distributed.shards import local
 from ..errors import TrainingError
 from ..tensors import map_tensors
 from ..training.trainer import Trainer
@@ -63,7 +64,7 @@ class NaNGuard(PerTrainer[Watch]):
     def pre_optimizer_step_callback(self, trainer: Trainer) -> None:
         watch = self.state_for(trainer)
         grads = [p.grad for group in trainer.optimizer.param_groups for p in group["params"]]
-        values = [_local(grad) for grad in grads if grad is not None]
+        values = [_own_values(grad) for grad in grads if grad is not None]
         values += [loss for _, losses in watch._window for loss in losses]
         largest = torch.nn.utils.get_total_norm([v for v in values if v.numel()], math.inf)
         # The one value that is read back per update.
@@ -108,7 +109,7 @@ class NaNGuard(PerTrainer[Watch]):
                 torch.save(map_tensors(lambda item: item.to("cpu"), batch), file)
             kept.append(str(file))
         if batches:
-            where = f" For replay: {', '.join(kept)}" * bool(kept)
+            where = f" For replay: {', '.join(kept)}" if kept else ""
             trainer.report(
                 f"NaNGuard skipped step {step}: {what} is not finite.{where}",
                 "WARNING",
@@ -129,7 +130,6 @@ def _statistics(trainer: Trainer) -> list[Tensor]:
     ]
 
 
-def _local(gradient: Any) -> Tensor:
-    """This rank's values: asking a sharded tensor for its norm would need the other ranks."""
-    local: Tensor = gradient.to_local() if hasattr(gradient, "to_local") else gradient
-    return local.coalesce().values() if local.is_sparse else local
+def _own_values(gradient: Tensor) -> Tensor:
+    """Asking a sharded tensor for its norm would need the other ranks."""
+    return gradient.coalesce().values() if gradient.is_sparse else local(gradient)

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..config.imports import import_extra
+from ..core.errors import first_few
+from ..distributed.shards import is_sharded
 from .errors import CheckpointError
 from .names import plain_name
 from .sparse import is_sparse
-from .tree import is_sharded
 
 
 def load_exported_weights(model: Any, path: Path) -> None:
@@ -68,9 +69,8 @@ def _problems(ours: dict[str, Any], saved: dict[str, Tensor]) -> list[str]:
 
 def _refuse(problems: list[str], path: Path) -> None:
     if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise CheckpointError(
-            f"{path} holds the weights of another model: {'; '.join(problems[:3])}{more}. Build "
+            f"{path} holds the weights of another model: {first_few(problems, '; ')}. Build "
             "the model as it was then."
         )
 

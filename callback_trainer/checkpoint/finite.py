@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tree import is_sharded
+from ..distributed.shards import local
 
 
 def not_finite(state: Mapping[str, Any]) -> list[str]:
@@ -16,7 +16,7 @@ def not_finite(state: Mapping[str, Any]) -> list[str]:
 
 
 def _is_finite(tensor: Any) -> Tensor | bool:
-    values = (tensor.to_local() if is_sharded(tensor) else tensor).detach()
+    values = local(tensor).detach()
     if values.layout is not torch.strided:
         values = values.to_sparse_coo().coalesce().values()
     if values.is_complex():

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.ranks import Ranks
-from ..distributed.shards import as_bytes, whole_in_slices
+from ..distributed.shards import as_bytes, is_sharded, local, whole_in_slices
 from .errors import CheckpointError
 from .sparse import is_sparse, sparse_parts
-from .tree import is_sharded
 
 
 def base_keys(model: nn.Module, rebuilt: bool) -> list[str]:
@@ -65,10 +64,6 @@ def fingerprint(value: Any) -> str:
     return f"{_crc(value):08x}"
 
 
-def _local(value: Any) -> Any:
-    return value.detach().to_local() if is_sharded(value) else value
-
-
 def _crc(value: Any) -> int:
     if isinstance(value, tuple | list):
         return zlib.crc32(repr([_crc(part) for part in value]).encode())
@@ -94,7 +89,7 @@ class FrozenBase:
         self._ranks = ranks
         self._built = {name: fingerprint(value) for name, value in base.items()}
         self._built_shards = {
-            name: fingerprint(_local(value)) if is_sharded(value) else self._built[name]
+            name: fingerprint(local(value)) if is_sharded(value) else self._built[name]
             for name, value in base.items()
         }
         self._never_trained = {n: v for n, v in base.items() if isinstance(v, nn.Parameter)}
@@ -110,7 +105,7 @@ class FrozenBase:
         return {name: found for name, found in self._built.items() if name not in changed}
 
     def _is_as_built(self, name: str, value: Any) -> bool:
-        return fingerprint(_local(value)) == self._built_shards[name]
+        return fingerprint(local(value)) == self._built_shards[name]
 
     def keep_unfrozen(self) -> None:
         """Copy what is about to be trained for the first time: earlier checkpoints lack it."""
@@ -120,7 +115,7 @@ class FrozenBase:
 
     def _keep(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and self._is_as_built(name, value):
-            self._originals[name] = _local(value).detach().to("cpu", copy=True)
+            self._originals[name] = local(value).detach().to("cpu", copy=True)
 
     def check(self, saved: Mapping[str, str], state: Mapping[str, Any], folder: Path) -> None:
         """Refuse a checkpoint whose base this model neither has nor can get back."""
@@ -146,6 +141,6 @@ class FrozenBase:
         """Put back what the checkpoint leaves out, and copy what it is about to overwrite."""
         for name in self._built:
             if name in saved and name in self._originals:
-                _local(state[name]).copy_(self._originals[name])
+                local(state[name]).detach().copy_(self._originals[name])
             elif saved and name not in saved and name in state:
                 self._keep(name, state[name])

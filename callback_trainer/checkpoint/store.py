@@ -12,10 +12,11 @@ import torch
 from safetensors import safe_open
 
 from ..distributed.ranks import Ranks
+from ..distributed.shards import is_sharded
 from .errors import writing
 from .folders import begin_folder, discarded_on_error, publish_folder
 from .manifest import Manifest, seal
-from .tree import Encoder, decode, dtype_named, is_sharded, tensor_keys
+from .tree import Encoder, decode, dtype_named, tensor_keys
 
 SHARED = "state.json"
 

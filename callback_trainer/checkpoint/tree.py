@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..distributed.shards import is_sharded as is_sharded
+from ..distributed.shards import is_sharded
 from .errors import CheckpointError
 from .sparse import describe_sparse, is_sparse, rebuild_sparse
 

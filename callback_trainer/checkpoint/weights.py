@@ -7,18 +7,20 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from ..core.errors import first_few
 from ..distributed.ranks import Ranks
+from ..distributed.shards import is_sharded
 from .buffers import ResizedBuffers
 from .errors import CheckpointError
 from .frozen_base import FrozenBase, base_keys
 from .manifest import Manifest
-from .names import plain_name as plain_name
+from .names import plain_name
 from .sharded_adapters import merged_shards, saved_by_peft
 from .sharded_export import can_stream, hollow, stream_export, whole_on_main
 from .sparse import is_sparse, sparse_parts
 from .store import Checkpoint, write_folder
 from .tensor_files import as_os_error, write_safetensors
-from .tree import is_sharded, stored_shape, tensor_key
+from .tree import stored_shape, tensor_key
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -62,10 +64,10 @@ class ModelWeights:
             if there is not None and there != (here := tuple(ours[name].shape)):
                 problems.append(f"{name} has shape {there} there and {here} here")
         if problems:
-            more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
             raise CheckpointError(
-                f"{checkpoint.folder} is a checkpoint of another model: {'; '.join(problems[:3])}"
-                f"{more}. Build the model as it was then, or choose another output_dir."
+                f"{checkpoint.folder} is a checkpoint of another model: "
+                f"{first_few(problems, '; ')}. Build the model as it was then, or choose another "
+                "output_dir."
             )
         if base:
             self._base.check(base, ours, checkpoint.folder)

@@ -55,6 +55,6 @@ def _problems(whole: Rehearsal, paused: Rehearsal, resumed: Rehearsal) -> list[s
     remedy = "Return it from state_dict() and restore it in load_state_dict()."
     problems = [f"{name} changes during training, and a resume loses it. {remedy}" for name in lost]
     if whole.end["weights"] != resumed.end["weights"]:
-        hint = " Look for state in a global, a closure or the dataset." * (not lost)
+        hint = "" if lost else " Look for state in a global, a closure or the dataset."
         problems.append(f"the resumed run ends with other weights.{hint}")
     return problems

@@ -36,9 +36,9 @@ def compare(arguments: argparse.Namespace) -> int:
     if "statistics" in found.methods:
         print("Statistics can miss a small change: record with format=md5 or save_tensors=true.")
     if by_update := found.differing_by_update:
-        one_sided = f", {found.one_sided:,} of them by being on one side only" * bool(
-            found.one_sided
-        )
+        one_sided = ""
+        if found.one_sided:
+            one_sided = f", {found.one_sided:,} of them by being on one side only"
         updates = (
             f"update {min(by_update)}"
             if len(by_update) == 1

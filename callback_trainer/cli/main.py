@@ -71,7 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     # argparse stops collecting positional arguments at the first option.
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "overrides") or any(a.startswith("-") for a in rest)):
-        hint = " Settings are written key=value." * hasattr(arguments, "overrides")
+        hint = " Settings are written key=value." if hasattr(arguments, "overrides") else ""
         raise UserError(f"{arguments.command} does not take {' '.join(rest)}.{hint}")
     arguments.overrides = [*getattr(arguments, "overrides", ()), *rest]
     arguments.argv = list(argv)

@@ -136,7 +136,8 @@ def _confined(folder: Path, stage: str) -> Any:
 def _digests(trainer: Any) -> dict[str, str]:
     found = {"weights": _digest(trainer.unwrapped_model.state_dict())}
     for label, attributes in _holders(trainer):
-        label += "'" * any(name.startswith(f"{label}.") for name in found)
+        if any(name.startswith(f"{label}.") for name in found):
+            label += "'"
         found |= {f"{label}.{name}": _digest(value) for name, value in attributes.items()}
     return found
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypedDict, runtime_checkable
 from pydantic import ConfigDict, ValidationInfo, field_serializer, field_validator
 
 from .imports import anchored, import_object, import_path_of
-from .settings import Settings
+from .settings import Settings, as_list
 
 
 class LossLog(TypedDict):
@@ -99,7 +99,7 @@ class HooksConfig(Settings):
         protocol = TrainStepHook if info.field_name == "after_train_step" else CheckpointHook
         keywords = list(inspect.signature(protocol.__call__).parameters)[1:]
         hooks = []
-        for hook in value if isinstance(value, list | tuple) else [value] * (value is not None):
+        for hook in as_list(value):
             if isinstance(hook, str):
                 path = anchored(hook, Path((info.context or {}).get("hooks", ".")))
                 target = import_object(path)

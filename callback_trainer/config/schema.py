@@ -11,7 +11,7 @@ from .callback_specs import Spec, normalise_spec
 from .credentials import hide_in_spec
 from .devices import parse_device
 from .hooks import HooksConfig
-from .settings import LocalPath, Settings, local_path, recipe_folder
+from .settings import LocalPath, Settings, as_list, local_path, recipe_folder
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -174,8 +174,7 @@ class TrainerConfig(Settings):
     def _name_callbacks(cls, specs: Any, info: ValidationInfo) -> list[Spec]:
         if isinstance(specs, dict) and "name" not in specs:
             specs = [{name: arguments} for name, arguments in specs.items()]
-        listed = specs if isinstance(specs, list | tuple) else [specs] * (specs is not None)
-        return [normalise_spec(spec, recipe_folder(info)) for spec in listed]
+        return [normalise_spec(spec, recipe_folder(info)) for spec in as_list(specs)]
 
     @field_serializer("callbacks", mode="wrap")
     def _hide_credentials(self, specs: list[Spec], serialize: Any) -> Any:

@@ -78,3 +78,10 @@ def local_path(path: Path) -> Path:
 
 LocalPath = Annotated[Path, AfterValidator(local_path)]
 """A place on a file system, and not a URL."""
+
+
+def as_list(value: Any) -> list[Any]:
+    """For a key that takes one item or several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _LONGEST_NAME = 100
 _LONGEST_LINE = 1_600
@@ -40,6 +40,11 @@ def shortened(text: str, limit: int = _LONGEST_NAME) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 3]} [...] {text[-2 * limit // 3 :]}"
+
+
+def first_few(items: Sequence[str], separator: str = ", ") -> str:
+    more = f" and {len(items) - 3} more" if len(items) > 3 else ""
+    return separator.join(items[:3]) + more
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.module_tracker import ModuleTracker
 
-from ..checkpoint.weights import plain_name
+from ..checkpoint.names import plain_name
 
 ROOT = "(model)"
 _MODULE = "callback_trainer.module"
@@ -168,7 +168,8 @@ class Observer(TorchDispatchMode):
             call = (self._calls_without_graph[name] or [0]).pop()
         else:
             call = self._count(name)
-            self._calls_without_graph[name] += [call] * (not torch.is_grad_enabled())
+            if not torch.is_grad_enabled():
+                self._calls_without_graph[name].append(call)
         with self._unseen():
             wanted = [
                 _Input(slot, t) for slot, t in inputs if t.requires_grad and torch.is_grad_enabled()

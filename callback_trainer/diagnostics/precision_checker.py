@@ -17,6 +17,7 @@ from ..config.errors import ConfigError
 from ..config.run_files import fresh_name
 from ..core.errors import UserError, suggest
 from ..core.markers import priority
+from ..distributed.shards import local
 from .observers import Observer, Place
 from .options import CheckerOptions
 from .records import Record, RecordWriter
@@ -157,8 +158,7 @@ class PrecisionChecker:
 
 
 def _as_array(tensor: Any) -> NDArray[Any]:
-    tensor = tensor.detach()
-    tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).cpu()
+    tensor = local(tensor).detach().cpu()
     tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

@@ -115,8 +115,9 @@ class Trace:
         # By source, so that callbacks which are made anew again and again share a row.
         key = callback.event, callback.name, getattr(callback.source, "__code__", None)
         tally = self._tallies.setdefault(key, Tally(callback.event, callback.name))
-        names = ["result"] * bool(binding.result) + list(binding.named)
-        targets = names[: bool(binding.result)] if callback.kind == "post" else names
+        result = ["result"] if binding.result else []
+        names = [*result, *binding.named]
+        targets = result if callback.kind == "post" else names
 
         @contextlib.contextmanager
         def watched(values: dict[str, Any]) -> Iterator[None]:

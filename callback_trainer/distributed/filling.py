@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..config.errors import ConfigError
+from ..core.errors import first_few
 from .shards import local, region, split_along
 from .stored import StoredParameter, replace_parameters
 
@@ -94,9 +95,8 @@ def refuse_unfilled(model: nn.Module, names: list[str]) -> None:
     tensors = dict(named_tensors(model))
     unfilled = [name for name in names if name in tensors and _lacks_values(local(tensors[name]))]
     if unfilled:
-        more = f" and {len(unfilled) - 3} more" if len(unfilled) > 3 else ""
         raise ConfigError(
-            f"The model was built on the meta device, and {', '.join(unfilled[:3])}{more} got no "
+            f"The model was built on the meta device, and {first_few(unfilled)} got no "
             "values. Give them some in init_weights(model), by load_shards() or torch.nn.init."
         )
 

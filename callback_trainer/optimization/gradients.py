@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..checkpoint.tree import is_sharded
-from ..distributed.shards import clip_shards
+from ..distributed.shards import clip_shards, is_sharded
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:

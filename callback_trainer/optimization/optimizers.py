@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
-from ..core.errors import suggest
+from ..core.errors import first_few, suggest
 from ..errors import TrainingError
 from .combined import CombinedOptimizer, CombinedScheduler
 from .gradients import clear_gradients, clears_to_none, clip, has_gradients, parameters_of
@@ -113,9 +113,8 @@ class Optimizers:
         self._left_out = {name: p for name, p in self._left_out.items() if p not in ours}
         names = [name for name, p in self._left_out.items() if p.grad is not None]
         if names and not self._has_reported_left_out:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             self._report(
-                f"No optimizer has {', '.join(names[:3])}{more}, whose gradients go unused. Give "
+                f"No optimizer has {first_few(names)}, whose gradients go unused. Give "
                 "them to an optimizer, or freeze them with requires_grad_(False).",
                 "WARNING",
             )

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.tree import is_sharded
 from ..config.errors import ConfigError
-from ..distributed.shards import local, total_norm
+from ..distributed.shards import is_sharded, local, total_norm
 from ..errors import TrainingError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

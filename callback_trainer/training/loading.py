@@ -12,9 +12,10 @@ from ..checkpoint.exported import load_exported_weights
 from ..checkpoint.folders import own_manifest
 from ..checkpoint.manifest import verify
 from ..checkpoint.store import Checkpoint
-from ..checkpoint.tree import Encoder, is_sharded, tensor_key, tensor_keys
+from ..checkpoint.tree import Encoder, tensor_key, tensor_keys
 from ..config.run_files import METRICS
 from ..distributed.ranks import Ranks
+from ..distributed.shards import is_sharded
 from ..errors import TrainingError
 from ..randomness import derive_seed, seed_everything
 from ..run.checkpoints import resumable_folders, verify_checkpoint
