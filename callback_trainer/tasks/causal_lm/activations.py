@@ -5,6 +5,7 @@ of the forward pass. The backward pass makes them again, to the same bits.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,7 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
         return _kept(tensor)
     layout = tensor.shape, tensor.stride(), tensor.storage_offset()
 
+    @functools.cache  # the next product may need it too, and it goes with its node's backward pass
     def again() -> Tensor:
         with torch.no_grad():
             made = function(*(getattr(node, f"_saved_{name}") for name in inputs))

@@ -3,7 +3,6 @@
 All the logits of a batch are its largest tensor by far, and they never exist here.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,7 +28,8 @@ def head_losses(
 
     `finish` is what the model does to its head's output, such as a soft cap.
     """
-    size = max(_FEWEST_ROWS, (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // vocabulary_size)
+    most = (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // vocabulary_size
+    size = max(_FEWEST_ROWS, most - most % _FEWEST_ROWS)  # a round width multiplies much faster
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     # In float16 a gradient needs the loss scale, which is not known yet.
@@ -129,12 +129,11 @@ def _chunked(
 
 
 def _logits(hidden: Tensor, weight: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
-    """Chunks of like size, with a column for each row, as that multiplies faster.
+    """Chunks with a column for each row, as that multiplies faster.
 
     They share one buffer: fresh memory of this size is slow to get.
     """
-    size = math.ceil(len(hidden) / math.ceil(len(hidden) / size))
-    buffer = hidden.new_empty(size * len(weight))
+    buffer = hidden.new_empty(min(size, len(hidden)) * len(weight))
     for start in range(0, len(hidden), size):
         part = hidden[start : start + size]
         logits = buffer[: len(part) * len(weight)].view(len(weight), -1)
