@@ -149,7 +149,8 @@ class Observer(TorchDispatchMode):
     def _unseen(self) -> Iterator[None]:
         before, self.paused = self.paused, True
         try:
-            yield
+            with torch._C.DisableTorchFunctionSubclass():  # a tensor may note what is done to it
+                yield
         finally:
             self.paused = before
 

@@ -147,6 +147,12 @@ def test_a_share_is_held_out_and_the_log_has_tokens_and_perplexity(tiny):
     assert record["tokens_per_second"] / record["samples_per_second"] == pytest.approx(tokens / 18)
 
 
+def test_each_set_has_its_perplexity(tiny):
+    scores = causal_lm(tiny, PAIRS).evaluate({"few": PAIRS[:2], "more": PAIRS[2:]})
+    for name in ("few", "more"):
+        assert scores[f"eval_{name}_perplexity"] == math.exp(scores[f"eval_{name}_loss"])
+
+
 LONG_AND_SHORT = [
     {"prompt": "q" * (n * 37 % 190), "completion": "a" * (1 + n % 9)} for n in range(1, 17)
 ]

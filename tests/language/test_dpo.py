@@ -109,6 +109,16 @@ def learnt(trainer):
     ]
 
 
+def test_predictions_are_each_pairs_log_probabilities(tiny):
+    trainer = dpo(tiny, ROWS, batch_size=4)
+    expected = [
+        log_probability(trainer.model, trainer.tokenizer, row["prompt"], row[side]).item()
+        for row in ROWS
+        for side in ("chosen", "rejected")
+    ]
+    assert trainer.predict(ROWS).flatten().tolist() == pytest.approx(expected, rel=1e-5)
+
+
 def test_every_form_of_a_pair_gives_the_same_tokens(tiny):
     def say(role, content):
         return {"role": role, "content": content}

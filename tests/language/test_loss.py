@@ -5,10 +5,11 @@ import random
 import peft
 import pytest
 import torch
+from support import weights
 from tiny_lm import causal_lm, make_llama, random_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from callback_trainer import LoRA
+from callback_trainer import LoRA, PrecisionChecker
 from callback_trainer.tasks.causal_lm import head
 from callback_trainer.tasks.causal_lm.activations import fewer_activations
 from callback_trainer.tasks.causal_lm.layout import HostBatch
@@ -229,3 +230,15 @@ def test_products_are_made_again_and_not_kept():
     weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="changed in place"):
         spoilt.backward()
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_the_precision_checker_changes_no_bit_of_it(level):
+    folder = make_llama("model")
+    plain, watched = (
+        causal_lm(folder, ROWS, *callbacks, batch_size=3)
+        for callbacks in ([], [PrecisionChecker(level=level)])
+    )
+    plain.train()
+    watched.train()
+    assert torch.equal(weights(plain), weights(watched))

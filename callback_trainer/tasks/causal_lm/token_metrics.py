@@ -13,6 +13,7 @@ class TokenMetrics:
 
     def __init__(self) -> None:
         self._tokens = self._examples = 0
+        self._sets: set[str] = set()
 
     @priority(-100)  # while the mask is still the one that the host has a copy of
     @only_watches
@@ -39,7 +40,18 @@ class TokenMetrics:
     def post_evaluate_callback(
         self, trainer: Trainer, metrics: dict[str, float]
     ) -> dict[str, float]:
-        return metrics | _perplexity(trainer, metrics, "eval_")
+        sets, self._sets = self._sets, set()
+        # A process may have had no batch of a set.
+        names = sorted({name for own in trainer.gather(sets or None) for name in own or ()})
+        for prefix in ("eval_", *(f"eval_{name}_" for name in names)):
+            metrics = metrics | _perplexity(trainer, metrics, prefix)
+        return metrics
+
+    @priority(-100)
+    @only_watches
+    def pre_eval_step_callback(self, trainer: Trainer) -> None:
+        if trainer.state.eval_set is not None:
+            self._sets.add(trainer.state.eval_set)
 
 
 def _perplexity(trainer: Trainer, metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:

@@ -84,6 +84,10 @@ class DPOTrainer(CausalLMTrainer):
         self.record("margin", margins.detach().mean())
         return -F.logsigmoid(margins).mean()
 
+    def predict_step(self, batch: Any) -> Any:
+        """For each pair, the log-probabilities of its chosen and its rejected answer."""
+        return self.log_probabilities(batch)
+
     # The reference
 
     def score_reference(self) -> None:
