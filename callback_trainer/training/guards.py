@@ -127,7 +127,7 @@ def _whole_train(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> 
             return call(trainer, *args, **kwargs)
     except Exception as error:
         hide_plumbing(error)
-        raise
+        raise error  # on Python 3.10, a bare `raise` would bring the old traceback back
     finally:
         trainer._loop_session = None
 
