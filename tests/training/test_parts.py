@@ -140,6 +140,7 @@ def test_compile_keeps_the_result():
     assert torch.allclose(weights(plain), weights(compiled), atol=1e-6)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_trains_like_the_plain_one():
     plain, scripted = regression(), regression(model=torch.jit.script(net()), save_at_end=True)
     plain.train()
