@@ -17,7 +17,7 @@ import trl
 from trl.chat_template_utils import get_training_chat_template
 
 from callback_trainer import ConfigError
-from callback_trainer.tasks.causal_lm.encoding import Encoder
+from callback_trainer.lm.data.tokenize import Encoder
 
 END = "</s>"
 # The templates come without their tokenizers, so whatever looks like a control token is one.

@@ -30,7 +30,7 @@ def pretend_to_be_one_of(size):
 
     dist.new_group = dist.distributed_c10d.new_group = fake_group
     dist.all_gather_object = lambda values, value, group=None: echo(values, value)
-    mock.patch("callback_trainer.distributed.ranks.link_up", return_value=None).start()
+    mock.patch("callback_trainer.distributed.comm.link_up", return_value=None).start()
     dist.gather_object = lambda value, values, dst, group=None: echo(values, value)
 
 

@@ -20,7 +20,7 @@ from transformers.initialization import no_init_weights
 
 from callback_trainer import build_trainer
 from callback_trainer.config.recipes import Recipe
-from callback_trainer.distributed.ranks import Ranks
+from callback_trainer.distributed.comm import Ranks
 
 from .dry_run import DryRun, pretend_to_be_one_of
 from .timing import in_new_process

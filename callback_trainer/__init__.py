@@ -28,13 +28,13 @@ if TYPE_CHECKING:
     from .config.schema import TrainerConfig
     from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
     from .diagnostics.trace import trace_callbacks
-    from .distributed.filling import load_shards
+    from .distributed.meta_init import load_shards
     from .errors import TrainingError
-    from .integrations.mirror import Mirror
-    from .integrations.trackers import Track
-    from .tasks.causal_lm.config import CausalLMConfig
-    from .tasks.causal_lm.trainer import CausalLMTrainer
-    from .tasks.dpo.trainer import DPOConfig, DPOTrainer
+    from .integrations.mirror.callback import Mirror
+    from .integrations.trackers.callback import Track
+    from .lm.config import CausalLMConfig
+    from .lm.trainer import CausalLMTrainer
+    from .tasks.dpo import DPOConfig, DPOTrainer
     from .training.control import Control, Ending
     from .training.decorators import every, main_process_only, training_only
     from .training.state import TrainerState
@@ -53,18 +53,18 @@ _LAZY = {
     "callbacks.nan_guard": ["NaNGuard"],
     "callbacks.rollback": ["Rollback"],
     "callbacks.time_limit": ["TimeLimit"],
-    "integrations.mirror": ["Mirror"],
-    "integrations.trackers": ["Track"],
-    "tasks.causal_lm.config": ["CausalLMConfig"],
-    "tasks.causal_lm.trainer": ["CausalLMTrainer"],
-    "tasks.dpo.trainer": ["DPOConfig", "DPOTrainer"],
+    "integrations.mirror.callback": ["Mirror"],
+    "integrations.trackers.callback": ["Track"],
+    "lm.config": ["CausalLMConfig"],
+    "lm.trainer": ["CausalLMTrainer"],
+    "tasks.dpo": ["DPOConfig", "DPOTrainer"],
     "checkpoint.errors": ["CheckpointError"],
     "config.errors": ["ConfigError"],
     "config.hooks": ["CheckpointHook", "HooksConfig", "LossLog", "OtherLog", "TrainStepHook"],
     "config.recipes": ["build_trainer"],
     "config.schema": ["TrainerConfig"],
     "training.decorators": ["every", "main_process_only", "training_only"],
-    "distributed.filling": ["load_shards"],
+    "distributed.meta_init": ["load_shards"],
     "errors": ["TrainingError"],
     "training.control": ["Control", "Ending"],
     "training.state": ["TrainerState"],

@@ -62,7 +62,7 @@ def attempt(run, epochs, kill_after=None):
 
 
 def main(kills):
-    for module in ("torch._dynamo", "callback_trainer.checkpoint.storage"):
+    for module in ("torch._dynamo", "callback_trainer.checkpoint.dcp"):
         importlib.import_module(module)
     moments, epochs = random.Random(0), 3 * kills
     with tempfile.TemporaryDirectory() as folder:

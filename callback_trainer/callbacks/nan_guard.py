@@ -12,7 +12,7 @@ from torch import Tensor
 from ..checkpoint.errors import writing
 from ..config.schema import Count, Positive
 from ..core.markers import Skip, only_watches, priority
-from ..distributed.shards import local
+from ..distributed.dtensor import local
 from ..errors import TrainingError
 from ..tensors import map_tensors
 from ..training.trainer import Trainer

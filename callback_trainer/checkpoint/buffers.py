@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from .format import Checkpoint
 from .names import plain_modules
-from .store import Checkpoint
-from .tree import stored_shape
+from .serialization import stored_shape
 
 Layout = tuple[tuple[int, ...], torch.dtype]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed.shards import local
+from ..distributed.dtensor import local
 
 
 def not_finite(state: Mapping[str, Any]) -> list[str]:

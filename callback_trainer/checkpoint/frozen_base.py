@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed.ranks import Ranks
-from ..distributed.shards import as_bytes, is_sharded, local, whole_in_slices
+from ..distributed.comm import Ranks
+from ..distributed.dtensor import as_bytes, is_sharded, local, whole_in_slices
 from .errors import CheckpointError
 from .sparse import is_sparse, sparse_parts
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..randomness import CPU
 from .folders import saved_folders
-from .store import Checkpoint
+from .format import Checkpoint
 
 
 def stored_checkpoint(run: Path, resume: Any) -> Checkpoint | None:

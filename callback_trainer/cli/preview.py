@@ -14,8 +14,8 @@ from ..config.errors import ConfigError
 from ..config.recipes import Recipe, config_class_of
 from ..core.errors import printable
 from ..data.batches import IGNORED_LABEL
-from ..tasks.causal_lm.held_out import settle_split
-from ..tasks.causal_lm.trainer import CausalLMTrainer
+from ..lm.data.held_out import settle_split
+from ..lm.trainer import CausalLMTrainer
 
 _OPEN, _CLOSE = "[[", "]]"
 

@@ -82,7 +82,7 @@ def _launch(processes: int, device: str, argv: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from ..distributed.runtime import choose_device
+    from ..distributed.launch import choose_device
 
     choose_device(device, processes)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

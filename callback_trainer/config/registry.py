@@ -10,8 +10,8 @@ from .imports import import_object
 # Import paths, so that nothing heavy loads until a recipe asks for it.
 BUILT_IN_TRAINERS = {
     "demo": "callback_trainer.tasks.demo:DemoTrainer",
-    "causal-lm": "callback_trainer.tasks.causal_lm.trainer:CausalLMTrainer",
-    "dpo": "callback_trainer.tasks.dpo.trainer:DPOTrainer",
+    "causal-lm": "callback_trainer.lm.trainer:CausalLMTrainer",
+    "dpo": "callback_trainer.tasks.dpo:DPOTrainer",
 }
 # Built in since 0.2.0. A program may have had a trainer of this name before, and that one wins.
 _YIELDING = {"dpo"}
@@ -20,17 +20,17 @@ BUILT_IN_CALLBACKS = {
     "EMA": "callback_trainer.callbacks.ema:EMA",
     "GenerateSamples": "callback_trainer.callbacks.generate_samples:GenerateSamples",
     "LoRA": "callback_trainer.callbacks.lora:LoRA",
-    "Mirror": "callback_trainer.integrations.mirror:Mirror",
+    "Mirror": "callback_trainer.integrations.mirror.callback:Mirror",
     "Mixup": "callback_trainer.callbacks.mixup:Mixup",
     "NaNGuard": "callback_trainer.callbacks.nan_guard:NaNGuard",
     "PrecisionChecker": "callback_trainer.diagnostics.precision_checker:PrecisionChecker",
     "Rollback": "callback_trainer.callbacks.rollback:Rollback",
     "TimeLimit": "callback_trainer.callbacks.time_limit:TimeLimit",
-    "Track": "callback_trainer.integrations.trackers:Track",
+    "Track": "callback_trainer.integrations.trackers.callback:Track",
 }
 CALLBACK_ADAPTERS = {
     "transformers.trainer_callback:TrainerCallback": (
-        "callback_trainer.integrations.transformers_adapter:TransformersAdapter"
+        "callback_trainer.integrations.hf_callbacks.adapter:TransformersAdapter"
     ),
 }
 """For the base class of another library's callbacks, the class that adapts them to ours."""

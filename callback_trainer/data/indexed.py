@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from ..config.errors import ConfigError
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..randomness import derive_seed, random_state, same_random_state, seeded
 from .batches import quick_collate, to_device
 from .order import Batches, Order

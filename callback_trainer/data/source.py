@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from torch.utils.data import DataLoader
 
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 
 END: Final = object()
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..config.errors import ConfigError
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from .batches import Mover
 from .counting import Counted, guess_examples
 from .indexed import IndexedSource

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..randomness import derive_seed, seeded
 from .loaders import PlainIterable
 from .one_shot import OneShot

@@ -17,7 +17,7 @@ from ..config.errors import ConfigError
 from ..config.run_files import fresh_name
 from ..core.errors import UserError, suggest
 from ..core.markers import priority
-from ..distributed.shards import local
+from ..distributed.dtensor import local
 from .observers import Observer, Place
 from .options import CheckerOptions
 from .records import Record, RecordWriter

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .buckets import follow_main
-from .ranks import Ranks, checksum
+from .comm import Ranks, checksum
 
 _Place = tuple[int, str]
 """The number of a module in the model, and the name of its buffer."""

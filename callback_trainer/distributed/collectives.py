@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .ranks import Ranks
+from .comm import Ranks
 
 _WHILE_EVALUATING = "all_gather or the end of an evaluation"
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ..config.errors import ConfigError
 from .buckets import follow_main
 from .buffers import SharedBuffers
-from .ranks import Ranks, checksum
-from .shards import local, region
-from .stored import StoredParameter
+from .comm import Ranks, checksum
+from .dtensor import local, region
+from .lazy_parameters import StoredParameter
 
 
 class MakeRoom(Protocol):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ..config.choices import setting
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
+from .comm import Ranks
+from .ddp import Replicated
 from .mesh import Layout
 from .placement import Placing
-from .ranks import Ranks
-from .replicated import Replicated
 
 
 class Strategy(Protocol):
@@ -70,6 +70,6 @@ def choose_strategy(
         raise ConfigError("shard_size is for `strategy: fsdp`. Set that too, or neither.")
     if layout.shard == layout.tensor == 1:
         return Replicated(ranks, device)
-    from .sharded import Sharded
+    from .fsdp import Sharded
 
     return Sharded(ranks, device, layout, half)

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..config.errors import ConfigError
 from ..errors import TrainingError
-from .ranks import Ranks
+from .comm import Ranks
 
 EQUAL_BATCHES = (
     "SyncBatchNorm needs every process in every training pass. Set `drop_last: true` and skip no "

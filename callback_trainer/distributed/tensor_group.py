@@ -10,8 +10,8 @@ from torch import Tensor
 from ..errors import TrainingError
 from ..randomness import random_state, set_random_state
 from ..tensors import map_tensors
-from .ranks import Ranks
-from .shards import as_bytes
+from .comm import Ranks
+from .dtensor import as_bytes
 
 
 class Wish(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..errors import TrainingError
 
 Totals = dict[str, list[float]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..errors import TrainingError
 
 

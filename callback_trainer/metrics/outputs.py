@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..errors import TrainingError
 from ..tensors import map_tensors
 

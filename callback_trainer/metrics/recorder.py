@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..errors import TrainingError
 from .meters import Meters, Totals, as_scalar
 from .scores import Scores

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..errors import TrainingError
 from .meters import Meters, as_scalar
 from .metric_objects import MetricObjects, is_metric_object

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..distributed.ranks import Ranks
-from ..distributed.replicated import scale_gradients
-from ..distributed.shards import is_sharded
+from ..distributed.comm import Ranks
+from ..distributed.ddp import scale_gradients
+from ..distributed.dtensor import is_sharded
 from ..distributed.strategy import Strategy
 from ..errors import TrainingError
 from .gradients import has_gradients

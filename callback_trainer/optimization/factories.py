@@ -10,7 +10,7 @@ from torch import nn
 from ..config.choices import is_chosen, setting
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
-from ..distributed.shards import is_sharded
+from ..distributed.dtensor import is_sharded
 
 _CLASSES: dict[str, Any] = {
     "adamw": torch.optim.AdamW,

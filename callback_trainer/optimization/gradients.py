@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..distributed.shards import clip_shards, is_sharded
+from ..distributed.dtensor import clip_shards, is_sharded
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..config.errors import ConfigError
-from ..distributed.shards import is_sharded, local, total_norm
+from ..distributed.dtensor import is_sharded, local, total_norm
 from ..errors import TrainingError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..checkpoint.errors import CheckpointError, DamagedCheckpoint
 from ..checkpoint.folders import looks_saved, own_manifest, saved_folders, set_aside, tidy
+from ..checkpoint.format import SHARED, holds_nan
 from ..checkpoint.manifest import Manifest, verify
-from ..checkpoint.store import SHARED, holds_nan
 
 Warn = Callable[[str], None]
 _STEERING_KEYS = (

@@ -11,8 +11,8 @@ from typing import Any
 from ..checkpoint.folders import saved_folders
 from ..config.errors import ConfigError
 from ..config.run_files import LOG
-from ..distributed.ranks import OutOfStep, Ranks
-from ..distributed.runtime import set_timeout
+from ..distributed.comm import OutOfStep, Ranks
+from ..distributed.launch import set_timeout
 from .activity import Sampler
 from .checkpoints import Warn, candidates_for, choose_checkpoint
 from .console import Console

@@ -18,10 +18,10 @@ from ..config.run_files import fresh_name
 from ..config.schema import TrainerConfig
 from ..core.errors import CallbackError
 from ..data.source import DataSource
-from ..distributed import runtime
+from ..distributed import launch
+from ..distributed.comm import Ranks
 from ..distributed.kernels import settle_kernels
 from ..distributed.placement import Placing
-from ..distributed.ranks import Ranks
 from ..randomness import derive_seed, seed_everything
 from . import checks
 from .hooks import attach_hooks
@@ -49,9 +49,9 @@ def own_config(trainer: object, config: Any) -> TrainerConfig:
 
 def start(trainer: Any, config: Any, arguments: Arguments, callbacks: Any) -> None:
     config = trainer.config = own_config(trainer, config)
-    runtime.adopt_launcher_settings(config)
-    device = trainer.device = runtime.choose_device(config.device)
-    trainer.accelerator = runtime.connect(device)
+    launch.adopt_launcher_settings(config)
+    device = trainer.device = launch.choose_device(config.device)
+    trainer.accelerator = launch.connect(device)
     ranks = Ranks(tensor_parallel=setting(config, "tensor_parallel"))
     trainer.rank, trainer.world_size = ranks.rank, ranks.size
     folder = config.output_dir or Path("runs", fresh_name())

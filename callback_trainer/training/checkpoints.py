@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.errors import CheckpointError
-from ..checkpoint.store import Contents
-from ..checkpoint.tree import Encoder
+from ..checkpoint.format import Contents
+from ..checkpoint.serialization import Encoder
 from ..metrics.best import greater_is_better
 from ..optimization.optimizers import ONLY
 from ..run.checkpoints import relative_to_run

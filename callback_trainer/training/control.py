@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..core.errors import UserError, suggest
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..run.signals import Signals
 from .agenda import ENDINGS, Agenda, Epoch
 

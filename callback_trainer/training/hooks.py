@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.hooks import LossLog, OtherLog
-from ..distributed.runtime import wait_for_device
+from ..distributed.launch import wait_for_device
 from .stages import Stages
 
 _AFTER_COMMIT = {

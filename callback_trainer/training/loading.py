@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from ..checkpoint.errors import CheckpointError
-from ..checkpoint.exported import load_exported_weights
 from ..checkpoint.folders import own_manifest
+from ..checkpoint.format import Checkpoint
 from ..checkpoint.manifest import verify
-from ..checkpoint.store import Checkpoint
-from ..checkpoint.tree import Encoder, tensor_key, tensor_keys
+from ..checkpoint.serialization import Encoder, tensor_key, tensor_keys
 from ..config.run_files import METRICS
-from ..distributed.ranks import Ranks
-from ..distributed.shards import is_sharded
+from ..distributed.comm import Ranks
+from ..distributed.dtensor import is_sharded
 from ..errors import TrainingError
+from ..export.read import load_exported_weights
 from ..randomness import derive_seed, seed_everything
 from ..run.checkpoints import resumable_folders, verify_checkpoint
 from . import saving

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..checkpoint.finite import not_finite
+from ..checkpoint.model_state import ModelWeights, model_state
 from ..checkpoint.names import plain_name
-from ..checkpoint.weights import ModelWeights, model_state
 from ..data.batches import first_counted_label
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 
 Modes = list[tuple[nn.Module, bool]]
 Switches = dict[str, dict[str, bool]]

@@ -13,7 +13,7 @@ from torch import nn
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..data.splits import Fetcher, Splits
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 from ..distributed.strategy import choose_strategy
 from ..metrics.recorder import Recorder
 from ..optimization.accumulator import Accumulator

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..checkpoint.finite import not_finite
+from ..checkpoint.format import Contents, Staging, write_checkpoint
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.store import Contents, Staging, write_checkpoint
-from ..distributed.ranks import Ranks
+from ..distributed.comm import Ranks
 
 _MUST_BE_FINITE = ("model/", "optimizers/")
 

@@ -6,8 +6,8 @@ from typing import Any
 from ..checkpoint.errors import CheckpointError
 from ..checkpoint.folders import retain, set_aside_if_foreign, usual_folder
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.weights import write_export
 from ..config.run_files import refuse_url
+from ..export.write import write_export
 from ..run.checkpoints import relative_to_run
 from .checkpoints import capture
 from .parts import Parts

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..distributed.runtime import peak_memory_mb, wait_for_device
+from ..distributed.launch import peak_memory_mb, wait_for_device
 from . import evaluation, saving
 from .agenda import SAVES, Epoch
 from .control import News

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..config.choices import is_chosen, setting
 from ..config.errors import ConfigError
 from ..config.run_files import CONFIG, METRICS
-from ..distributed.ranks import OutOfStep
+from ..distributed.comm import OutOfStep
 from ..errors import TrainingError
 from ..run.activity import Sampler
 from ..run.checkpoints import relative_to_run, set_aside_later_saves

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.markers import SkipBody
-from ..distributed.ranks import checksum
+from ..distributed.comm import checksum
 from ..errors import TrainingError
 from ..optimization.accumulator import Phase
 from ..optimization.micro_batch import MicroBatch

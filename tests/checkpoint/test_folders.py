@@ -9,8 +9,8 @@ import torch
 from support import regression, steps_in
 
 from callback_trainer.checkpoint.folders import retain, usual_folder
+from callback_trainer.checkpoint.format import holds_nan
 from callback_trainer.checkpoint.manifest import Manifest, verify
-from callback_trainer.checkpoint.store import holds_nan
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/run-format-1/checkpoints/step-3"
 

@@ -13,9 +13,9 @@ from tiny_lm import PAIRS, causal_lm
 from torch.distributed.tensor import DTensor
 
 from callback_trainer import LoRA
-from callback_trainer.checkpoint import sharded_export
-from callback_trainer.distributed import shards
-from callback_trainer.distributed.stored import StoredParameter
+from callback_trainer.distributed import dtensor
+from callback_trainer.distributed.lazy_parameters import StoredParameter
+from callback_trainer.export import sharded
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 FSDP, SPLIT = {"strategy": "fsdp"}, {"strategy": "fsdp", "tensor_parallel": 2}
@@ -51,7 +51,7 @@ def train_and_export(name, models, folder):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    sharded_export._FILE_BYTES, shards._SLICE_BYTES = 25_000, 3_000
+    sharded._FILE_BYTES, dtensor._SLICE_BYTES = 25_000, 3_000
     read_whole, materialize = {}, StoredParameter.materialize
     for name in JOBS:
         with (

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from callback_trainer import EMA, Skip, UserError, load_shards, main_process_only
-from callback_trainer.distributed import ranks
+from callback_trainer.distributed import comm
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 LAYOUTS = {
@@ -271,8 +271,8 @@ def meetings():
 
 def as_a_large_job():
     """Meetings go by reductions, and not by messages from each rank to each."""
-    with mock.patch.object(ranks, "_FEW", 1):
-        return [ranks.Ranks().tally("here", RANK, -2.5), skipping(SPLIT)]
+    with mock.patch.object(comm, "_FEW", 1):
+        return [comm.Ranks().tally("here", RANK, -2.5), skipping(SPLIT)]
 
 
 def half_precision():

@@ -37,7 +37,7 @@ from support import (
 from torch import nn
 
 from callback_trainer import HooksConfig, Skip, UserError, main_process_only
-from callback_trainer.distributed.ranks import Ranks
+from callback_trainer.distributed.comm import Ranks
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 SCENARIOS = {}

@@ -5,7 +5,7 @@ import torch
 
 from callback_trainer import ConfigError
 from callback_trainer.data.batches import Mover
-from callback_trainer.distributed.runtime import choose_device
+from callback_trainer.distributed.launch import choose_device
 
 TORCHRUN = {"WORLD_SIZE": 4, "RANK": 3, "LOCAL_WORLD_SIZE": 2, "LOCAL_RANK": 1}
 SLURM = {"SLURM_STEP_NUM_TASKS": 8, "SLURM_PROCID": 6, "SLURM_LOCALID": 2}

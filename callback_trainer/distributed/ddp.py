@@ -1,0 +1,136 @@
+"""`strategy: ddp`: every process has the whole model, and gradients are summed once per update.
+
+Where all ranks end a window alike, torch's `DistributedDataParallel` does that during the last
+backward pass. Otherwise it happens when the window closes, so ranks are free until then.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .buckets import buckets, follow_main, split
+from .buffers import SharedBuffers
+from .comm import Ranks, checksum
+from .ddp_overlap import Overlap
+from .dtensor import local
+from .meta_init import allocate, named_tensors, refuse_unfilled
+from .placement import Placing, optimizer_following, start_equal
+from .sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm, refuse_unequal_batches
+
+_NO_GRADIENT, _DENSE, _SPARSE = range(3)
+
+
+class Replicated:
+    """Also serves a single process, for which there is nothing to send."""
+
+    is_sharded = False
+    may_rescale = True
+
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self._ranks, self._device = ranks, device
+        self._flat: dict[int, Tensor] = {}
+        self._overlap = Overlap()
+        self._is_overlapped = False
+        self._guard: SyncBatchNormGuard | None = None
+
+    def place(self, model: nn.Module, optimizer: Any, hooks: Placing) -> None:
+        ranks, self._model = self._ranks, model
+        start_equal(model, ranks, self._device)
+        with optimizer_following(model, optimizer):
+            empty = allocate(model, {}, self._device)
+            model.to(self._device)
+        if empty:
+            hooks.init_weights(model)
+            ranks.on_each("weights from the meta device", lambda: refuse_unfilled(model, empty))
+        if ranks.size > 1:
+            follow_main([tensor for name, tensor in named_tensors(model) if name in empty], ranks)
+            self._buffers = SharedBuffers(model, ranks, self._device)
+            if has_sync_batch_norm(model):
+                self._guard = SyncBatchNormGuard(model, ranks)
+
+    def check_batches(self, count: int | None) -> None:
+        refuse_unequal_batches(self._model, count, self._ranks)
+
+    def share_skip(self, skips: bool) -> bool:
+        return skips
+
+    def offer(self, weight: float, batches: int, passes: int) -> None:
+        """Ranks do not meet before their passes in any case."""
+
+    def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
+        if self._guard is not None:
+            self._guard.before_backward(weight)
+        return loss if weight else None
+
+    def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
+        return self._overlap.plan(loss, parameters)
+
+    def begin_overlap(self) -> None:
+        self._is_overlapped = True
+        self._overlap.arm()
+
+    def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
+        return checksum(_kinds_of_gradients(parameters)), self._buffers.layout()
+
+    def combine(self, parameters: Sequence[Tensor], factor: float, alike: Sequence[bool]) -> None:
+        if self._ranks.size == 1:
+            return scale_gradients(parameters, factor)
+        same_gradients, same_buffers = alike
+        if self._is_overlapped:
+            self._overlap.finish()
+        else:
+            self._sum_gradients(parameters, factor, same_gradients)
+        self._buffers.share(same_buffers)
+        self.end_window()  # its passes may be run again
+
+    def end_window(self) -> None:
+        self._is_overlapped = False
+        if self._guard is not None:
+            self._guard.after_window()
+
+    def _sum_gradients(self, parameters: Sequence[Tensor], factor: float, alike: bool) -> None:
+        kinds = _kinds_of_gradients(parameters)
+        if not alike:
+            kinds = self._ranks.merge("gradient layout", kinds, lambda each: list(map(max, *each)))
+        sent = []
+        wanted = [p for p, kind in zip(parameters, kinds, strict=True) if kind]
+        for number, bucket in enumerate(buckets(wanted)):
+            flat = self._flat_buffer(number, bucket)
+            parts = split(flat, bucket)
+            for parameter, part in zip(bucket, parts, strict=True):
+                if parameter.grad is None:
+                    part.zero_()
+                else:
+                    torch.mul(parameter.grad.detach().to_dense(), factor, out=part)
+            sent.append((bucket, parts, dist.all_reduce(flat, async_op=True)))
+        for bucket, parts, work in sent:
+            work.wait()
+            for p, part in zip(bucket, parts, strict=True):
+                p.grad = part if p.is_contiguous() else torch.empty_like(p).copy_(part)
+        for parameter, kind in zip(parameters, kinds, strict=True):
+            if kind == _SPARSE and parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse(1)
+        if self._overlap.holds_buckets:  # so this way is the exception, and need not keep memory
+            self._flat.clear()
+
+    def _flat_buffer(self, number: int, bucket: Sequence[Tensor]) -> Tensor:
+        """Kept between updates, since fresh memory costs more than the copy into it."""
+        size, flat = sum(p.numel() for p in bucket), self._flat.get(number)
+        if flat is None or (len(flat), flat.dtype) != (size, bucket[0].dtype):
+            flat = self._flat[number] = bucket[0].detach().new_empty(size)
+        return flat
+
+
+def _kinds_of_gradients(parameters: Sequence[Tensor]) -> list[int]:
+    return [
+        _NO_GRADIENT if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE
+        for p in parameters
+    ]
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    if factor != 1 and (grads := [local(p.grad) for p in parameters if p.grad is not None]):
+        torch._foreach_mul_(grads, factor)

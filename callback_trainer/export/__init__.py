@@ -1,0 +1,1 @@
+"""Exports: a model's weights in the form that other programs load."""

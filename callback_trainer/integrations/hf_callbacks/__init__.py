@@ -1,0 +1,1 @@
+"""Running transformers' callbacks on our trainer."""

@@ -1,0 +1,175 @@
+"""Running a `transformers.TrainerCallback` on our events. The trainer applies this by itself."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ...core.markers import Skip
+from ...core.mixin import callback_objects
+from ...training.trainer import Trainer
+from .bridge import Bridge
+
+_bridges: weakref.WeakKeyDictionary[Trainer, Bridge] = weakref.WeakKeyDictionary()
+
+
+def _their_callbacks(trainer: Trainer) -> list[Any]:
+    return [given for given in callback_objects(trainer) if isinstance(given, TrainerCallback)]
+
+
+def _bridge(trainer: Trainer) -> Bridge:
+    if trainer not in _bridges:
+        _bridges[trainer] = Bridge(trainer)
+    return _bridges[trainer]
+
+
+def _for_all(method: Callable[..., None]) -> Callable[..., None]:
+    """The first adapter serves every transformers callback, each event in turn for all of them."""
+
+    @functools.wraps(method)
+    def lead(self: "TransformersAdapter", trainer: Trainer, *args: Any) -> None:
+        callbacks = _their_callbacks(trainer)
+        is_first = bool(callbacks) and callbacks[0] is self.callback
+        if is_first and (trainer.is_running or "init" in method.__name__):
+            _bridge(trainer).callbacks = callbacks
+            method(self, trainer, *args)
+
+    return lead
+
+
+class _Saved:
+    """A callback's exportable attributes, with the `TrainerState` that they refer to."""
+
+    def __init__(self, callback: Any, bridge: Bridge | None) -> None:
+        self._callback, self._bridge = callback, bridge
+
+    def state_dict(self) -> dict[str, Any]:
+        exportable = any(cls.__name__ == "ExportableState" for cls in type(self._callback).__mro__)
+        return {
+            "attributes": self._callback.state()["attributes"] if exportable else {},
+            "trainer_state": self._bridge and self._bridge.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state["attributes"].items():
+            setattr(self._callback, name, value)
+        if self._bridge and state["trainer_state"]:
+            self._bridge.load_state_dict(state["trainer_state"])
+
+
+class TransformersAdapter:
+    def __init__(self, callback: Any) -> None:
+        self.callback = callback
+
+    def state_for(self, trainer: Trainer) -> _Saved:
+        is_first = _their_callbacks(trainer)[0] is self.callback
+        return _Saved(self.callback, _bridge(trainer) if is_first else None)
+
+    @_for_all
+    def post_init_callback(self, trainer: Trainer) -> None:
+        _bridge(trainer).fire("on_init_end")
+
+    @_for_all
+    def pre_train_callback(self, trainer: Trainer) -> None:
+        _bridge(trainer).has_begun = _bridge(trainer).epoch_is_open = False
+
+    @_for_all
+    def pre_epoch_callback(self, trainer: Trainer) -> None:
+        bridge = _bridge(trainer)
+        bridge.begin()
+        bridge.end_epoch()
+        bridge.epoch_is_open = True
+        bridge.fire("on_epoch_begin")
+
+    @_for_all
+    def pre_step_callback(self, trainer: Trainer) -> None:
+        bridge = _bridge(trainer)
+        if bridge.window != _windows_closed(trainer):
+            bridge.window, bridge.due, bridge.cancelled = _windows_closed(trainer), set(), set()
+            bridge.fire("on_step_begin")
+
+    @_for_all
+    def post_step_callback(self, trainer: Trainer) -> None:
+        if _bridge(trainer).window == _windows_closed(trainer) and not trainer.closes_window:
+            _bridge(trainer).fire("on_substep_end")
+
+    @_for_all
+    def pre_optimizer_step_callback(self, trainer: Trainer) -> None:
+        _bridge(trainer).fire("on_pre_optimizer_step")
+
+    @_for_all
+    def post_optimizer_step_callback(self, trainer: Trainer) -> None:
+        bridge = _bridge(trainer)
+        bridge.fire("on_optimizer_step")
+        bridge.count_update()
+        # Flags that our intervals set, as DefaultFlowCallback would; a callback may clear them.
+        bridge.due = set(trainer.control.due) & {"log", "evaluate", "save"}
+        bridge.fire_between_updates("on_step_end")
+        control = trainer.control
+        bridge.due |= {a for a in ("log", "evaluate", "save") if getattr(control, f"should_{a}")}
+
+    @_for_all
+    def pre_log_callback(self, trainer: Trainer) -> None:
+        _before(trainer, "log")
+
+    @_for_all
+    def post_log_callback(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        _bridge(trainer).log(metrics)
+
+    @_for_all
+    def pre_evaluate_callback(self, trainer: Trainer) -> None:
+        _before(trainer, "evaluate")
+
+    @_for_all
+    def post_eval_step_callback(self, trainer: Trainer) -> None:
+        _bridge(trainer).fire("on_prediction_step")
+
+    @_for_all
+    def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        bridge = _bridge(trainer)
+        bridge.log(metrics)
+        if trainer.control.serving == "evaluate":  # others must not use up their patience
+            bridge.fire("on_evaluate", metrics=metrics)
+            bridge.note_best(metrics)
+
+    @_for_all
+    def pre_save_callback(self, trainer: Trainer) -> None:
+        _before(trainer, "save")
+
+    @_for_all
+    def post_save_callback(self, trainer: Trainer) -> None:
+        _bridge(trainer).fire("on_save")
+        if trainer.control.epoch_is_over:
+            _bridge(trainer).end_epoch()
+
+    @_for_all
+    def post_epoch_callback(self, trainer: Trainer) -> None:
+        # We save an epoch's last update after post-epoch; they do so before on_epoch_end.
+        if "save" not in _bridge(trainer).due:
+            _bridge(trainer).end_epoch()
+
+    @_for_all
+    def post_train_callback(self, trainer: Trainer) -> None:
+        bridge = _bridge(trainer)
+        bridge.end_epoch()
+        losses = [record["loss"] for record in trainer.state.log_history if "loss" in record]
+        bridge.log({"train_loss": sum(losses) / len(losses)} if losses else {})
+        bridge.fire("on_train_end")
+
+
+def _windows_closed(trainer: Trainer) -> int:
+    return trainer.global_step + trainer.state.skipped_updates
+
+
+def _before(trainer: Trainer, action: str) -> None:
+    bridge = _bridge(trainer)
+    bridge.begin()
+    if action in bridge.cancelled:
+        bridge.cancelled.remove(action)
+        raise Skip
+    # What is due by the epoch, they serve after on_epoch_end.
+    if action not in bridge.due and "save" not in bridge.due and trainer.control.epoch_is_over:
+        bridge.end_epoch()
+    bridge.due.discard(action)

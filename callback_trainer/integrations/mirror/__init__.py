@@ -1,0 +1,1 @@
+"""A copy of the run in another store."""

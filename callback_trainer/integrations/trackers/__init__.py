@@ -1,0 +1,1 @@
+"""Sending the log to TensorBoard, wandb, mlflow and the like."""

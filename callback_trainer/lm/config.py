@@ -1,0 +1,169 @@
+"""The keys of the `causal-lm` trainer. docs/language-models.md explains them."""
+
+import glob
+import inspect
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from ..config.schema import Rate, TrainerConfig
+from ..config.settings import Settings, recipe_folder
+from ..config.yaml_files import parse_yaml
+
+NEWER_KEYS = ("dtype", "model_options", "chat_template", "added_tokens", "packing", "eval_split")
+"""Added in 0.2.0, so a subclass may have keys of its own with these names."""
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def _existing(name: Any, info: ValidationInfo) -> Any:
+    """The absolute path, if `name` is beside the recipe or in the working directory."""
+    if isinstance(name, str | Path) and name:
+        for path in (recipe_folder(info) / os.path.expanduser(name), Path(name)):
+            if os.path.exists(path):  # unlike Path.exists, it takes any text
+                return str(path.absolute())
+    return name
+
+
+class DatasetSplit(Settings):
+    """One split of a data set that `datasets` loads."""
+
+    dataset: str
+    """A name on the Hugging Face Hub, or a folder."""
+    split: str = "train"
+    """For a data set on the Hub it may be a slice, such as `train[:1000]`."""
+    subset: str | None = None
+    """Which of the data set's configurations, if it has several."""
+    revision: str | None = None
+    """A branch, tag or commit."""
+
+
+Source = Path | DatasetSplit
+
+
+def _sources(value: Any, info: ValidationInfo) -> list[Source]:
+    if isinstance(value, list | tuple):
+        return [source for item in value for source in _sources(item, info)]
+    if isinstance(value, DatasetSplit):
+        return [value]
+    if isinstance(value, dict):
+        found = {"dataset": _existing(value["dataset"], info)} if "dataset" in value else {}
+        return [DatasetSplit.model_validate(value | found)]
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"Use a path, a list of them, or {{dataset: NAME}}, not {value!r}.")
+    name = os.path.expanduser(_existing(Path(value), info))
+    if os.path.exists(name) or not (glob.has_magic(name) or name.startswith("{")):
+        return [Path(name).absolute()]
+    if name[0] + name[-1] in ("[]", "{}"):  # as typed on the command line
+        return _sources(parse_yaml(str(value), str(info.field_name))[0], info)
+    for folder in (recipe_folder(info), Path()):
+        if matches := sorted(glob.glob(name, root_dir=folder, recursive=True)):
+            return [(folder / match).absolute() for match in matches]
+    raise ValueError(f"No file matches {name}.")
+
+
+def _find_data(value: Any, info: ValidationInfo) -> Any:
+    if value is None:
+        return None
+    sources = _sources(value, info)
+    if not sources:
+        raise ValueError("The list is empty. Name at least one file.")
+    return sources[0] if len(sources) == 1 else sources
+
+
+def _dtype_name(value: Any) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return _DTYPES.get(name, name)
+
+
+def _check_model_options(options: dict[str, Any]) -> dict[str, Any]:
+    remedies = {
+        "dtype": "Set the key `dtype` beside model_options.",
+        "torch_dtype": "Set the key `dtype` beside model_options.",
+        "device_map": "The trainer places the model: set `device` or `strategy`.",
+        "token": "The run's files would show it: set the variable HF_TOKEN.",
+    }
+    for key, remedy in remedies.items():
+        if key in options:
+            raise ValueError(f"Remove {key}. {remedy}")
+    return options
+
+
+Data = Annotated[Source | list[Source] | None, BeforeValidator(_find_data)]
+
+
+class CausalLMConfig(TrainerConfig):
+    """The settings of `causal-lm`."""
+
+    model: str
+    """A name on the Hugging Face Hub, or a folder."""
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16", "auto"], BeforeValidator(_dtype_name)
+    ] = "float32"
+    """The type of the weights. `auto` is the one that they were saved in."""
+    model_options: Annotated[dict[str, Any], AfterValidator(_check_model_options)] = {}
+    """Passed to `from_pretrained`, such as `attn_implementation` or `revision`."""
+    chat_template: Annotated[str | None, BeforeValidator(_existing)] = None
+    """In place of the tokenizer's: a Jinja file, its text, or the model to take it from."""
+    added_tokens: list[Annotated[str, Field(min_length=1)]] = []
+    """Texts that become one token each."""
+
+    train_file: Data = None
+    """A file, a glob, a folder that `datasets` saved, `{dataset: NAME}`, or a list of those."""
+    eval_file: Data = None
+    """Like `train_file`."""
+    eval_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the training rows to hold out."""
+    eval_split: Literal["random", "even"] | None = None
+    """How `eval_share` picks its rows. Unset, it is `random`, or what a resumed run had."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """In tokens. By default 1024, or the model's limit if that is lower."""
+    packing: bool = False
+    """Fill each sequence with several rows, which do not see each other."""
+
+    activation_checkpointing: bool = False
+    """Use less memory and more time, by computing activations again in the backward pass."""
+    lean_loss: bool = True
+    """Compute the model's loss without padding and without holding all the logits."""
+    learning_rate: Rate = 5e-5
+    """The optimizer's learning rate."""
+    export_at_end: bool = True
+    """Whether the run ends with an export."""
+
+    @classmethod
+    def types_of(cls, key: str) -> set[Any]:
+        # So that a file's name on the command line stays text: *.jsonl is not valid YAML.
+        return {Path} if key in ("train_file", "eval_file") else super().types_of(key)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _find_folder(cls, name: Any, info: ValidationInfo) -> Any:
+        found = _existing(name, info)
+        return found if isinstance(found, str) and os.path.isdir(found) else name
+
+    @model_validator(mode="after")
+    def _one_source_of_evaluation(self) -> "CausalLMConfig":
+        if self.eval_file and self.eval_share:
+            raise ValueError("Set eval_file or eval_share, not both.")
+        return self
+
+
+def redeclared_keys(config: CausalLMConfig) -> list[str]:
+    """The newer keys that a subclass declares, and so handles, itself."""
+    subclasses = [cls for cls in type(config).__mro__ if cls not in CausalLMConfig.__mro__]
+    declared = {key for cls in subclasses for key in inspect.get_annotations(cls)}
+    return [key for key in NEWER_KEYS if key in declared]
+
+
+def stock_settings(config: CausalLMConfig) -> CausalLMConfig:
+    """The config as `causal-lm` acts on it: with a subclass's own keys at our defaults."""
+    fields = CausalLMConfig.model_fields
+    return config.model_copy(update={key: fields[key].default for key in redeclared_keys(config)})

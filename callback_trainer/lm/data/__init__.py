@@ -1,0 +1,1 @@
+"""From rows of examples to batches of tokens."""

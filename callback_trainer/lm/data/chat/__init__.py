@@ -1,0 +1,1 @@
+"""Chats: their turns, their template, and which of their tokens are learnt."""

@@ -1,0 +1,1 @@
+"""Reading rows from files, with the line that each came from."""

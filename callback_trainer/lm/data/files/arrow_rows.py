@@ -1,0 +1,88 @@
+"""Rows from Parquet files and from `datasets`, with the values that were put in."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ....config.imports import import_extra
+from ...config import DatasetSplit
+from ..cells import DataError
+from ..formats import Cells
+
+_BATCH_ROWS = 64
+
+
+def read_parquet(path: Path) -> Iterator[Cells]:
+    arrow, parquet = import_extra("pyarrow", "hf"), import_extra("pyarrow.parquet", "hf")
+    try:
+        with path.open("rb") as raw:
+            file = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+            yield from _cells(file.iter_batches(_BATCH_ROWS, use_threads=False), str(path))
+    except arrow.ArrowException as error:
+        raise DataError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def is_dataset(data: Any) -> bool:
+    """Whether it is a `datasets.Dataset`, without importing that library."""
+    return any(cls.__module__ == "datasets.arrow_dataset" for cls in type(data).__mro__)
+
+
+def read_dataset(dataset: Any, name: str) -> Iterator[Cells]:
+    if dataset.format["type"] == "custom":  # its rows are what its transform makes of them
+        return ((f"{name}, row {number}", row.items()) for number, row in enumerate(dataset, 1))
+    return _cells(dataset.with_format("arrow").iter(_BATCH_ROWS), name)
+
+
+def load_dataset(source: DatasetSplit | Path, default_split: str | None) -> Any:
+    """A folder of several splits gives `default_split`, unless `source` names one."""
+    datasets = import_extra("datasets", "hf")
+    wanted = source if isinstance(source, DatasetSplit) else DatasetSplit(dataset=str(source))
+    split = default_split if isinstance(source, Path) else source.split
+    name = wanted.dataset
+    try:
+        if any(Path(name, file).exists() for file in ("state.json", "dataset_dict.json")):
+            found = datasets.load_from_disk(name)
+        else:
+            part = None if isinstance(source, Path) else split
+            found = datasets.load_dataset(name, wanted.subset, split=part, revision=wanted.revision)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DataError(f"Cannot load the data set {name}: {cause}") from error
+    splits = dict(found) if isinstance(found, dict) else {"train": found}
+    if split is None and len(splits) == 1:
+        (split,) = splits
+    if split not in splits and (isinstance(found, dict) or Path(name, "state.json").exists()):
+        raise DataError(
+            f"{name} has the splits {', '.join(splits)}. Choose one, as in "
+            f"{{dataset: {name}, split: {list(splits)[-1]}}}."
+        )
+    return found[split] if isinstance(found, dict) else found
+
+
+def _cells(batches: Iterable[Any], name: str) -> Iterator[Cells]:
+    number = 0
+    for batch in batches:
+        columns = [_restored_column(column) for column in batch.columns]
+        for values in zip(*columns, strict=True):
+            number += 1
+            yield f"{name}, row {number}", zip(batch.schema.names, values, strict=True)
+
+
+def _restored_column(column: Any) -> list[Any]:
+    values: list[Any] = column.to_pylist()
+    if any(word in str(column.type) for word in ("struct", "json")):
+        return [_restored(value, column.type) for value in values]
+    return values
+
+
+def _restored(value: Any, kind: Any) -> Any:
+    """Arrow gives each object all the keys of its column, and has mixed values as JSON text."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        filled = {key: item for key, item in value.items() if item is not None}
+        return {key: _restored(item, kind.field(key).type) for key, item in filled.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_restored(item, kind.value_type) for item in value]
+    return value

@@ -1,0 +1,1 @@
+"""Log-probabilities of tokens, without the work and the memory that cannot change them."""

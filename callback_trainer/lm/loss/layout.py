@@ -1,0 +1,56 @@
+"""Where the rows and labels of a batch are, known from the host's copy of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ...data.batches import IGNORED_LABEL, to_device
+from .unpadding import Pass
+
+_PADDED_KEYS = {"input_ids", "attention_mask", "labels"}
+_PACKED_KEYS = {"input_ids", "position_ids", "labels"}
+
+
+class HostBatch:
+    """A batch that is padded on the right or packed, with the host's copy of its layout."""
+
+    def __init__(self, batch: Mapping[str, Tensor], on_host: Callable[[Tensor], Tensor]) -> None:
+        self.input_ids, self.labels = batch["input_ids"], on_host(batch["labels"]).flatten(0, -2)
+        self.positions = on_host(batch["position_ids"]) if "position_ids" in batch else None
+        if self.positions is not None:
+            self.labels = self.labels.masked_fill(self.positions == 0, IGNORED_LABEL)
+        self.count = int((self.labels[:, 1:] != IGNORED_LABEL).sum())
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        return to_device(tensor, self.input_ids.device)
+
+    def tokens(self, step: Pass) -> Tensor:
+        return self.input_ids.flatten()[self.on_device(step.tokens)]
+
+    def positions_of(self, step: Pass) -> Tensor:
+        """On the host."""
+        if self.positions is None:
+            return step.tokens % self.labels.shape[1]
+        return self.positions.flatten()[step.tokens]
+
+    def targets(self, indices: Tensor) -> Tensor:
+        return self.on_device(self.labels.flatten()[indices])
+
+
+def is_packed(batch: Mapping[str, Any], on_host: Callable[[Tensor], Tensor]) -> bool:
+    """Whether each row's positions count up from 0, with no mask beside them."""
+    if set(batch) != _PACKED_KEYS or batch["position_ids"].shape != batch["input_ids"].shape:
+        return False
+    positions = on_host(batch["position_ids"])
+    goes_on = positions.diff(prepend=positions.new_full((len(positions), 1), -1)) == 1
+    return bool((goes_on | (positions == 0)).all())
+
+
+def is_padded(batch: Mapping[str, Any], on_host: Callable[[Tensor], Tensor]) -> bool:
+    """Whether no padding comes before a label. A causal model then needs no mask."""
+    if set(batch) != _PADDED_KEYS or batch["attention_mask"].shape != batch["labels"].shape:
+        return False
+    counted = on_host(batch["labels"])[..., 1:] != IGNORED_LABEL
+    unbroken = (on_host(batch["attention_mask"]) == 1).cumprod(-1).bool()[..., :-1]
+    return not (counted & ~unbroken).any()

@@ -1,0 +1,75 @@
+"""Loading the model that a recipe names."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..config.errors import ConfigError
+from ..config.imports import import_extra
+from ..randomness import preserved_randomness
+from .config import CausalLMConfig
+
+_HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "trust_remote_code", "local_files_only")
+
+
+def transformers() -> Any:
+    return import_extra("transformers", "hf")
+
+
+def hub_options(config: CausalLMConfig) -> dict[str, Any]:
+    """Those of `model_options` that say which files to read, for the tokenizer too."""
+    return {key: value for key, value in config.model_options.items() if key in _HUB_OPTIONS}
+
+
+@contextlib.contextmanager
+def explained(config: CausalLMConfig) -> Iterator[None]:
+    """Turns a failure to load into a message about the recipe."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        options = " Check model_options too." if config.model_options else ""
+        raise ConfigError(
+            f"Cannot load the model {config.model!r}: {cause} `model` is a name on the "
+            f"Hugging Face Hub, or a folder that save_pretrained wrote.{options}"
+        ) from error
+
+
+def load_model(config: CausalLMConfig, for_shards: bool, warn: Callable[[str], None]) -> Any:
+    """With `for_shards`, the weights stay in their files until each process reads its part."""
+    dtype = "auto" if config.dtype == "auto" else getattr(torch, config.dtype)
+    with explained(config):
+        auto = transformers().AutoModelForCausalLM
+        if for_shards:
+            from .sharded_load import MustLoadWhole, open_pretrained
+
+            try:
+                return open_pretrained(auto, config.model, dtype=dtype, **config.model_options)
+            except MustLoadWhole as reason:
+                warn(f"Every process loads the whole of {config.model} first, since {reason}.")
+        return auto.from_pretrained(config.model, dtype=dtype, **config.model_options)
+
+
+def prepare_model(model: Any, config: CausalLMConfig, vocabulary_size: int) -> None:
+    """For a loaded model and for one that was passed in."""
+    if vocabulary_size > model.get_input_embeddings().num_embeddings:
+        _grow_vocabulary(model, vocabulary_size)
+    if config.activation_checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
+@torch.no_grad()
+def _grow_vocabulary(model: Any, size: int) -> None:
+    """New rows are the mean of the old. A LoRA checkpoint needs the same bits at each start."""
+    known = model.get_input_embeddings().num_embeddings
+    with preserved_randomness():
+        model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for weight in layer.parameters():
+            sums = [rows.sum(0, dtype=torch.float64) for rows in weight[:known].split(1024)]
+            weight[known:] = torch.stack(sums).sum(0) / known

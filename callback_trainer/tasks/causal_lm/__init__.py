@@ -1,1 +1,0 @@
-"""The `causal-lm` trainer: from a file of examples to a tuned Hugging Face model."""

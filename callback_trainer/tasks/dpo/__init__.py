@@ -1,1 +1,0 @@
-"""The `dpo` trainer: direct preference optimisation, from pairs of answers."""

@@ -1,0 +1,37 @@
+"""Runs that must end alike on any number of processes. Under torchrun it stores their outcomes."""
+
+import json
+import os
+from pathlib import Path
+
+from tiny_lm import causal_lm
+
+from callback_trainer import LoRA
+from callback_trainer.lm.data import token_cache
+
+JOBS = {
+    "packed": ("pairs.jsonl", [], {"packing": True, "max_length": 64}),
+    "merged": ("pairs.jsonl", [LoRA(merge=True)], {"added_tokens": ["so "], "export_at_end": True}),
+    "dpo": ("preferences.jsonl", [], {"trainer": "dpo"}),
+    "dpo with LoRA": ("preferences.jsonl", [LoRA()], {"trainer": "dpo"}),
+}
+
+
+def run(job, strategy, processes):
+    file, callbacks, settings = JOBS[job]
+    settings = settings | {"output_dir": f"{job} {strategy} {processes}", "strategy": strategy}
+    settings |= {"batch_size": 4 // processes, "gradient_accumulation_steps": 2, "shuffle": False}
+    settings |= {"optimizer": "sgd", "learning_rate": 0.1, "eval_share": 0.13}
+    return causal_lm("base", file, *callbacks, **settings)
+
+
+if __name__ == "__main__":
+    encodings, encode, outcomes = [], token_cache.encode, []
+    token_cache.encode = lambda *arguments: encodings.append(1) or encode(*arguments)
+    for job, strategy in [(job, strategy) for job in JOBS for strategy in ("ddp", "fsdp")]:
+        encodings.clear()
+        trainer = run(job, strategy, int(os.environ["WORLD_SIZE"]))
+        loss = trainer.train().log_history[-1]["eval_loss"]
+        outcomes.append([job, loss, sum(trainer.gather(len(encodings)))])
+    if trainer.rank == 0:
+        Path("outcomes.json").write_text(json.dumps(outcomes))
