@@ -14,7 +14,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ..config.choices import is_changed, setting
+from ..config.choices import is_changed
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..randomness import derive_seed
@@ -58,7 +58,7 @@ def make_loader(
             raise ConfigError("A ready DataLoader has its own collate_fn. Set it there instead.")
         if split == "train":
             _adopt_settings(data, config)
-        elif setting(config, "eval_batch_size") not in (None, data.batch_size):
+        elif config.eval_batch_size not in (None, data.batch_size):
             raise ConfigError(
                 f"The config sets eval_batch_size to {config.eval_batch_size}, but the DataLoader "
                 f"has {data.batch_size}. Remove the key."
@@ -82,11 +82,11 @@ def make_loader(
         if split == "train":
             _settle(config, "shuffle", False, "iterable data comes in its own order")
         data = data if isinstance(data, IterableDataset) else PlainIterable(data)
-    own_size = None if split == "train" else setting(config, "eval_batch_size")
+    own_size = None if split == "train" else config.eval_batch_size
     return DataLoader(
         data,
         own_size or config.batch_size,
-        drop_last=split == "train" and setting(config, "drop_last"),
+        drop_last=split == "train" and config.drop_last,
         sampler=sampler,
         num_workers=config.num_workers,
         collate_fn=collate_fn,
@@ -113,7 +113,7 @@ def _adopt_settings(loader: DataLoader[Any], config: TrainerConfig) -> None:
         raise ConfigError("The config sets batch_size, but the DataLoader makes its own batches.")
     if in_order or isinstance(sampler, RandomSampler) or not config.shuffle:
         found["shuffle"] = not in_order
-    if setting(config, "drop_last") and not getattr(batches, "drop_last", loader.drop_last):
+    if config.drop_last and not getattr(batches, "drop_last", loader.drop_last):
         raise ConfigError("The config sets drop_last, but the DataLoader does not. Set it there.")
     for key, value in found.items():
         _settle(config, key, value, f"the DataLoader has {value}")

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..config.choices import setting
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from .comm import Ranks
@@ -61,7 +60,7 @@ def choose_strategy(
     config: TrainerConfig, ranks: Ranks, device: torch.device, half: torch.dtype | None
 ) -> Strategy:
     """`half` is the dtype of mixed precision."""
-    shard_size = setting(config, "shard_size")
+    shard_size = config.shard_size
     if config.strategy == "fsdp":
         layout = Layout.of(ranks.data_size, shard_size, ranks.tensor_size)
     elif shard_size is None:

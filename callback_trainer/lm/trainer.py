@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, default_collate
 from ..config.errors import ConfigError
 from ..core.wrapper import callback_wrapper
 from ..data.batches import IGNORED_LABEL
-from ..training.assignments import replaceable
 from ..training.trainer import Trainer
 from .checks import SettingChecks
 from .config import CausalLMConfig, stock_settings
@@ -95,7 +94,7 @@ class CausalLMTrainer(Trainer):
         """`config.max_length`, or its default for this model."""
         return longest_sequence(stock_settings(self.config))
 
-    @replaceable
+    @property
     def new_token_ids(self) -> range:
         """The tokens that were added to the model's tokenizer."""
         return self.__new_token_ids

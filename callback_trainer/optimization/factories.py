@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..config.choices import is_chosen, setting
+from ..config.choices import is_chosen
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..distributed.dtensor import is_sharded
@@ -35,7 +35,7 @@ def make_optimizer(given: Any, model: nn.Module, config: TrainerConfig) -> Any:
         return _muon_and_adamw(model, parameters, config)
     if given is None:
         return _named(config.optimizer, model, parameters, config)
-    if setting(config, "no_decay") and not isinstance(given, type):
+    if config.no_decay and not isinstance(given, type):
         raise ConfigError(
             "The config sets no_decay, but the optimizer that was passed in has its own groups. "
             "Remove the key, or pass the optimizer's class."
@@ -107,7 +107,7 @@ def _fuses(parameter: nn.Parameter) -> bool:
 
 
 def _groups(model: nn.Module, parameters: list[nn.Parameter], config: TrainerConfig) -> list[Any]:
-    if not setting(config, "no_decay"):
+    if not config.no_decay:
         return parameters
     exempt = _biases_and_norms(model)
     groups: list[dict[str, Any]] = [

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..config.choices import is_changed, is_chosen, setting
+from ..config.choices import is_changed, is_chosen
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 
@@ -39,7 +39,7 @@ def make_scheduler(
     asked = {
         "scheduler": is_chosen(config, "scheduler"),
         "warmup_steps": is_changed(config, "warmup_steps"),
-        "warmup_ratio": setting(config, "warmup_ratio") > 0,
+        "warmup_ratio": config.warmup_ratio > 0,
     }
     for key, is_set in asked.items():
         if is_set:
@@ -48,7 +48,7 @@ def make_scheduler(
 
 
 def _from_config(optimizer: Optimizer, config: TrainerConfig, total: int | None) -> "Schedule":
-    ratio = setting(config, "warmup_ratio")
+    ratio = config.warmup_ratio
     if ratio and config.warmup_steps:
         raise ConfigError("Set warmup_steps or warmup_ratio, not both.")
     if total is None and (ratio or config.scheduler != "constant"):

@@ -5,7 +5,6 @@ import enum
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..config.choices import setting
 from ..config.schema import TrainerConfig
 from .state import TrainerState
 
@@ -160,7 +159,7 @@ class Agenda:
         return [action for action in INTERVALS if action in wanted and action not in self._done]
 
     def _exports_the_best(self) -> bool:
-        return setting(self._config, "load_best_at_end") and self._state.best_step is not None
+        return self._config.load_best_at_end and self._state.best_step is not None
 
     def next_action(self) -> str | None:
         for action in self.due():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, TypeVar
 
 from ..config.errors import ConfigError
 from ..core.names import event_of_method, near_miss
@@ -13,16 +13,6 @@ T = TypeVar("T")
 _SETTLED_BY_A_LOADER = ("batch_size", "shuffle", "num_workers")
 _REPLACE_OPTIMIZERS = "To replace optimizers, assign a dict of all of them to trainer.optimizer."
 _PREFIXES = ("pre_", "post_", "around_")
-
-
-class replaceable(Generic[T]):
-    """A property whose name a subclass may take for an attribute of its own."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, trainer: Any, cls: type | None = None) -> T:
-        return cast(T, self) if trainer is None else self._read(trainer)
 
 
 class FixedDict(dict[str, T]):
@@ -72,7 +62,7 @@ def _report_callback_method(trainer: Any, name: str, value: Any) -> None:
 def _report_hidden_stage(trainer: Any, name: str, value: Any) -> None:
     parts = getattr(trainer, "_loop_parts", None)
     is_put_back = getattr(value, "__func__", None) is getattr(type(trainer), name)
-    if parts is None or is_put_back or name in trainer._stages_that_give_way:
+    if parts is None or is_put_back:
         return
     parts.notices.warn_once(
         f"trainer.{name} now hides the stage {name}(), whose callbacks and bookkeeping are lost "

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..config.choices import is_subclass_key
 from ..config.schema import TrainerConfig
 from ..core.wrapper import is_overridden
 
@@ -48,6 +47,6 @@ class Blueprint:
     def changed_key(self, config: TrainerConfig) -> str | None:
         """A key that has another value by now, to no effect."""
         for key, value in self._settings.items():
-            if getattr(config, key) != value and not is_subclass_key(config, key):
+            if getattr(config, key) != value:
                 return key
         return None

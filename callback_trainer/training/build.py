@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..config.callback_specs import build_callback
-from ..config.choices import setting
 from ..config.errors import ConfigError, explain
 from ..config.recipes import config_class_of
 from ..config.run_files import fresh_name
@@ -52,7 +51,7 @@ def start(trainer: Any, config: Any, arguments: Arguments, callbacks: Any) -> No
     launch.adopt_launcher_settings(config)
     device = trainer.device = launch.choose_device(config.device)
     trainer.accelerator = launch.connect(device)
-    ranks = Ranks(tensor_parallel=setting(config, "tensor_parallel"))
+    ranks = Ranks(tensor_parallel=config.tensor_parallel)
     trainer.rank, trainer.world_size = ranks.rank, ranks.size
     folder = config.output_dir or Path("runs", fresh_name())
     config.output_dir, seed = ranks.on_main("init", lambda: (folder.absolute(), _seed_of(config)))
@@ -114,9 +113,8 @@ def place_model(trainer: Stages, created: Any) -> nn.Module:
     parts, model = trainer._loop_parts, checked_model(trainer, created)
     parts.precision.check_model(model)
     hooks = Placing(
-        # Looked up late: a subclass may have these names for purposes of its own.
-        parallelize=lambda model, mesh: trainer.parallelize(model, mesh),
-        init_weights=lambda model: trainer.init_weights(model),
+        parallelize=trainer.parallelize,
+        init_weights=trainer.init_weights,
         make_room=parts.accumulator.make_room,
     )
     parts.strategy.place(model, parts.arguments.optimizer, hooks)

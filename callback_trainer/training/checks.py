@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..config.choices import LATER_KEYS, is_changed, is_subclass_key, setting
+from ..config.choices import is_changed
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..optimization.factories import contradicted_key
@@ -26,16 +26,10 @@ def after_building(trainer: Stages) -> None:
     is_upwards = config.greater_is_better and is_changed(config, "greater_is_better")
     if is_upwards and not config.metric_for_best:
         raise ConfigError("greater_is_better is about metric_for_best. Set that too, or neither.")
-    if setting(config, "load_best_at_end") and not config.metric_for_best:
+    if config.load_best_at_end and not config.metric_for_best:
         raise ConfigError("load_best_at_end needs metric_for_best. Set that too, as in `loss`.")
     parts.agenda.configure(config, can_evaluate(parts))
     _check_evaluation(trainer)
-    for key in LATER_KEYS:
-        if is_subclass_key(config, key):
-            trainer.report(
-                f"{type(config).__name__} declares {key} itself, so the trainer leaves it to the "
-                "subclass. To change the default of the trainer's own key, set it in pre-init."
-            )
     _report_unused_keys(trainer, config)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
-from ..config.choices import setting
 from ..config.errors import ConfigError
 from ..core.markers import SkipBody
 from ..data.source import END, DataSource
@@ -73,7 +72,7 @@ def _must_keep_scored_weights(trainer: Stages) -> bool:
         is_customised(trainer, "evaluate", "pre", "around") or parts.optimizers.have_modes()
     )
     is_ranked = parts.config.metric_for_best is not None
-    return setting(parts.config, "load_best_at_end") or (is_ranked and may_differ)
+    return parts.config.load_best_at_end or (is_ranked and may_differ)
 
 
 def _with_prefix(values: Mapping[str, Any], set_name: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..config.choices import is_chosen, setting
+from ..config.choices import is_chosen
 from ..config.errors import ConfigError
 from ..config.run_files import CONFIG, METRICS
 from ..distributed.comm import OutOfStep
@@ -99,7 +99,7 @@ class Session:
         evaluation.settle_direction(parts)
         parts.model.note_run()
         parts.origin.note_training()
-        parts.inbox.start_clock(setting(parts.config, "snapshot_minutes"))
+        parts.inbox.start_clock(parts.config.snapshot_minutes)
         parts.agenda.begin_run()
         self.stage, self._first_step = Stage.TRAINING, parts.state.global_step
         if not parts.agenda.limit_reached():
@@ -176,7 +176,7 @@ class Session:
         self._stop_training()
         parts.agenda.forget_served_run()
         parts.optimizers.set_training(False)
-        if setting(parts.config, "load_best_at_end") and not is_paused:
+        if parts.config.load_best_at_end and not is_paused:
             self._end_with_the_best(export=has_trained or not self.folder.has_export())
         self._at_end = self._standing()
 
@@ -249,8 +249,8 @@ class Session:
 
         return self.folder.watched_for_stalls(
             Sampler(counters, [stage.method for stage in stages], has_peers=parts.ranks.size > 1),
-            setting(parts.config, "stall_minutes"),
-            setting(parts.config, "timeout_minutes"),
+            parts.config.stall_minutes,
+            parts.config.timeout_minutes,
         )
 
     @contextlib.contextmanager

@@ -87,10 +87,6 @@ class Trainer(CallbackMixin):
     """The number of processes."""
     _loop_parts: Parts
     _loop_session: Session | None = None
-    _stages_that_give_way = frozenset(
-        {"active_optimizers", "compute_metrics", "load_weights", "predict", "predict_step"}
-        | {"init_weights", "parallelize"}
-    )
 
     def __init__(
         self,
@@ -380,33 +376,33 @@ class Trainer(CallbackMixin):
         """The model without the wrapper that `compile` adds."""
         return unwrapped(self.model)
 
-    @assignments.replaceable
+    @property
     def optimizers(self) -> dict[str, Optimizer]:
         """The optimizers by name. One that was not given in a dict is named "default"."""
         return assignments.FixedDict(self._loop_parts.optimizers.as_dict())
 
-    @assignments.replaceable
+    @property
     def active(self) -> Collection[str]:
         """The names of the optimizers that this update steps. In an evaluation, all of them."""
         optimizers = self._loop_parts.optimizers
         return optimizers.active if self.training else tuple(optimizers.by_name)
 
-    @assignments.replaceable
+    @property
     def data_rank(self) -> int:
         """Which share of the data this process reads. A tensor group reads one together."""
         return self._loop_parts.ranks.data_rank
 
-    @assignments.replaceable
+    @property
     def data_size(self) -> int:
         """The number of shares: `world_size` over `tensor_parallel`."""
         return self._loop_parts.ranks.data_size
 
-    @assignments.replaceable
+    @property
     def model_is_sharded(self) -> bool:
         """Whether each process holds only a part of the weights, and all take part in a pass."""
         return self._loop_parts.strategy.is_sharded
 
-    @assignments.replaceable
+    @property
     def data_position(self) -> tuple[int, int]:
         """The epoch, and how many of its examples all processes together are done with."""
         source = self._loop_parts.data.train

@@ -68,7 +68,7 @@ def is_stage(member):
 
 
 def is_attribute(member):
-    return member.is_attribute or any("replaceable" in str(d.value) for d in member.decorators)
+    return member.is_attribute
 
 
 def members_of(cls):

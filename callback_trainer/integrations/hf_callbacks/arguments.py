@@ -6,7 +6,6 @@ import torch
 import transformers
 from accelerate import PartialState
 
-from ...config.choices import setting
 from ...metrics.best import greater_is_better
 from ...training.trainer import Trainer
 
@@ -27,7 +26,7 @@ def training_arguments(trainer: Trainer) -> Any:
         trainer.device,
         output_dir=str(trainer.run_folder),
         per_device_train_batch_size=config.batch_size,
-        per_device_eval_batch_size=setting(config, "eval_batch_size") or config.batch_size,
+        per_device_eval_batch_size=config.eval_batch_size or config.batch_size,
         gradient_accumulation_steps=config.gradient_accumulation_steps,
         num_train_epochs=config.epoch_limit or 1,
         max_steps=config.max_steps or -1,
@@ -51,7 +50,7 @@ def training_arguments(trainer: Trainer) -> Any:
     )
     # Afterwards, so that they describe the run without changing anything in the process.
     arguments.bf16, arguments.fp16 = (config.mixed_precision == name for name in ("bf16", "fp16"))
-    arguments.load_best_model_at_end = setting(config, "load_best_at_end")
+    arguments.load_best_model_at_end = config.load_best_at_end
     arguments.evaluation_strategy = arguments.eval_strategy  # its name in older callbacks
     return arguments
 
