@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from inspect import Parameter
 
-from .callback import Callback, warn
+from .callback import Callback
 from .errors import CallbackError, suggest
 from .parameters import POSITIONAL, VARIADIC, Argument
 from .stage import Stage
@@ -84,15 +84,14 @@ def _check_names(binding: Binding) -> None:
         )
     names = {name for name, argument in stage.arguments.items() if not argument.variadic}
     owner, result = callback.parameters[0].name, binding.result
-    if result and result.name in names and not stage.returns_type_of(result.name):
-        warn(
-            callback.source,
-            f"{binding} gets the result of {stage.method}() in {result.name!r}, not that "
-            f"argument. To get the argument, write ({owner}, result, {result.name}).",
+    is_ambiguous = result and result.name != "result" and result.name in names
+    if result and is_ambiguous and not stage.returns_type_of(result.name):
+        raise CallbackError(
+            f"{binding} would get the result of {stage.method}() in {result.name!r}, not that "
+            f"argument. Write ({owner}, result), or ({owner}, result, {result.name}) for both."
         )
-    elif owner in names and len(callback.parameters) == 1:
-        warn(
-            callback.source,
-            f"{binding} gets the {stage.owner_class.__name__} itself in {owner!r}, not that "
-            "argument. Add a parameter for the owner before it.",
+    if owner in names and len(callback.parameters) == 1:
+        raise CallbackError(
+            f"{binding} would get the {stage.owner_class.__name__} itself in {owner!r}, not that "
+            f"argument. Write (owner), or (owner, {owner}) for both."
         )

@@ -2,19 +2,15 @@
 
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
 from .errors import CallbackError
 from .markers import check_priority
-from .names import canonical, event_of_method, near_miss
+from .names import canonical, event_of_method
 from .parameters import parameters_of
-
-# Their classes have methods such as `post_init` that were never meant as callbacks.
-_FOREIGN_PACKAGES = ("builtins", "torch", "transformers")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,26 +79,6 @@ def method_callbacks(holder: Any, origin: str, priority: float | None = None) ->
     return found
 
 
-def warn_of_near_misses(cls: type, events: frozenset[str]) -> None:
-    for name, method in _ordinary_methods(cls):
-        if meant := near_miss(name, events):
-            warn(method, f"{cls.__name__}.{name} will never fire. Did you mean {meant!r}?")
-
-
-def _ordinary_methods(cls: type) -> Iterator[tuple[str, Any]]:
-    for base in cls.__mro__:
-        if base.__module__.partition(".")[0] not in _FOREIGN_PACKAGES:
-            for name, method in vars(base).items():
-                plain = inspect.isroutine(method) and not hasattr(method, "__callback_event__")
-                if plain and not event_of_method(name) and getattr(cls, name, None) is not None:
-                    yield name, method
-
-
 def location(function: Any) -> tuple[str, int]:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else ("built-in", 0)
-
-
-def warn(function: Any, message: str) -> None:
-    """Warn at the line that needs changing, which is seldom on the stack."""
-    warnings.warn_explicit(message, UserWarning, *location(function))

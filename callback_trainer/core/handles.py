@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from .binding import check_form
-from .callback import Callback, make_callback, warn
+from .callback import Callback, make_callback
 from .entries import Registration, register
 from .errors import CallbackError, suggest
 from .names import KINDS
@@ -81,11 +81,13 @@ def add_global(event: str, function: Any, on: type, priority: float | None) -> H
             f"An event starts with pre-, around- or post-, unlike {event!r}. {advice}"
         )
     check_form(callback, on.__name__)
-    # Its class may be defined later, so an unknown event is only suspect when it is a near miss.
-    if callback.event not in known and difflib.get_close_matches(
-        callback.event, known, cutoff=0.85
-    ):
-        warn(callback.source, f"No class has the event {event!r} so far. {advice}")
+    # Its class may be defined later, so an unknown event is only refused when it is a near miss.
+    name = callback.event.partition("-")[2]
+    if name not in declared_names and difflib.get_close_matches(name, declared_names, cutoff=0.75):
+        raise CallbackError(
+            f"No class has the event {event!r}. {advice} If it is spelt as you meant, add the "
+            "callback after its class is defined."
+        )
     with lock:
         return GlobalHandle(callback, on)
 

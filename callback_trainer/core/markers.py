@@ -45,7 +45,11 @@ def priority(value: float) -> Callable[[F], F]:
 
 
 def only_watches(function: F) -> F:
-    """For a built-in callback that never skips, calls the model, or touches gradients."""
+    """Promise that a callback never raises `Skip`, calls the model or touches gradients.
+
+    It may still read its arguments and record numbers. A trainer then keeps the shortcuts that
+    it would give up for a callback that might do any of these. Nothing checks the promise.
+    """
     vars(function)["__callback_only_watches__"] = True
     return function
 

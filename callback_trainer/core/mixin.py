@@ -11,11 +11,11 @@ from loguru import logger
 from .entries import inherited_registrations, own_entries
 from .errors import CallbackError
 from .handles import CallbacksAttribute, Handle, add_entry, add_global
-from .names import method_of_event
+from .mistakes import refuse_hiding_attributes
 from .plan import Plan, lock, new_plan
 from .stage import Guard
 from .table import format_table
-from .wrapper import declared_events, ensure_wrapped, holder_of_stage
+from .wrapper import declared_events, ensure_wrapped
 
 T = TypeVar("T")
 logger.disable("callback_trainer")
@@ -37,9 +37,6 @@ class CallbackMixin:
     They come from the `callbacks` lists of all bases, from methods named like
     `pre_step_callback`, and from `add_callback`, in that order.
     """
-
-    _stages_that_give_way: ClassVar[frozenset[str]] = frozenset()
-    """Stages that came in a later release, whose names a subclass may use for something else."""
 
     if TYPE_CHECKING:
         callbacks: ClassVar[list[Any]]
@@ -64,7 +61,7 @@ class CallbackMixin:
         for _, method in declared_events(cls):
             # An inherited __init__ waits for the first instance: @dataclass may yet write one.
             if method != "__init__" or method in vars(cls):
-                ensure_wrapped(holder_of_stage(cls, method), method)
+                ensure_wrapped(cls, method)
 
     def add_callback(
         self, event: Any, fn: Callable[..., Any] | None = None, priority: float | None = None
@@ -123,37 +120,5 @@ def _whole_init(init: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: A
     name = type(owner).__name__
     logger.debug("{}: init starts", name)
     init(owner, *args, **kwargs)
-    _refuse_hiding_attributes(owner)
+    refuse_hiding_attributes(owner)
     logger.opt(lazy=True).debug("{}: init ends\n{}", lambda: name, owner.describe_callbacks)
-
-
-def _refuse_hiding_attributes(owner: Any) -> None:
-    sets = f"{type(owner).__name__} sets self"
-    for stage in owner._callback_plan.stages:
-        name = stage.method
-        if name not in owner._stages_that_give_way and _has_own(owner, name):
-            raise CallbackError(
-                f"{sets}.{name}, which hides the wrapped method {name}(). Rename it."
-            )
-        for event in stage.events:
-            if _has_own(owner, name := method_of_event(event)):
-                raise CallbackError(
-                    f"{sets}.{name}, which never fires. Use add_callback({event!r}, fn)."
-                )
-
-
-def _has_own(owner: object, name: str) -> bool:
-    def look_up(name: str, default: Any = None) -> Any:
-        try:
-            return object.__getattribute__(owner, name)  # not what `__getattr__` may offer
-        except AttributeError:
-            return default
-
-    if name in look_up("_modules", ()):  # where nn.Module keeps its children
-        return True
-    found = look_up(name)
-    is_bound = inspect.ismethod(found) and found.__self__ is owner
-    if (found.__func__ if is_bound else found) is getattr(type(owner), name, None):
-        return False
-    # Only in doubt: before Python 3.13, vars() slows every later attribute lookup on the object.
-    return name in vars(owner)

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from .binding import Binding, bind, check_callback
-from .callback import Callback, method_callbacks, warn_of_near_misses
+from .callback import Callback, method_callbacks
 from .chains import generate_stage
 from .entries import FORMS, Registration
 from .errors import CallbackError
+from .mistakes import refuse_misspelt_methods
 from .names import KINDS
 from .stage import Stage, stages_of
 from .wrapper import all_wrappings
@@ -132,12 +133,13 @@ class Plan:
 def new_plan(cls: type, registrations: Iterable[Registration]) -> Plan:
     """The plan of a new instance, with every mistake reported."""
     stages, methods = stages_of(cls), method_callbacks(cls, "method")
-    warn_of_near_misses(cls, _events(stages))
     for callback in methods:
         check_callback(callback, cls, stages)
     registrations = tuple(registrations)
     for registration in registrations:
         _check_registration(registration, cls, stages)
+    listed = [callback.source for r in registrations for callback in r.callbacks]
+    refuse_misspelt_methods(cls, stages, in_use=[*listed, *(c.source for c in methods)])
     return Plan(cls, stages, methods, registrations)
 
 
@@ -147,15 +149,12 @@ def _restore(cls: type, registrations: tuple[Registration, ...]) -> Plan:
 
 def _check_registration(registration: Registration, cls: type, stages: list[Stage]) -> None:
     if registration.adapted is not None:
-        warn_of_near_misses(type(registration.adapted), _events(stages))
+        in_use = [callback.source for callback in registration.callbacks]
+        refuse_misspelt_methods(type(registration.adapted), stages, in_use)
     if not registration.callbacks:
         raise CallbackError(f"{registration.given!r} has no callback methods. {FORMS}")
     for callback in registration.callbacks:
         check_callback(callback, cls, stages)
-
-
-def _events(stages: list[Stage]) -> frozenset[str]:
-    return frozenset(event for stage in stages for event in stage.events)
 
 
 def _ordered(callbacks: list[Callback], event: str, stage: Stage) -> list[Binding]:

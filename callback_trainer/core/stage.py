@@ -1,13 +1,13 @@
 """A wrapped method as one class sees it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .names import KINDS
 from .parameters import Argument, method_parameters, offered_arguments
-from .wrapper import Wrapping, declared_events, definitions, ensure_wrapped, holder_of_stage
+from .wrapper import Wrapping, declared_events, definitions, ensure_wrapped
 
 
 class Guard(NamedTuple):
@@ -45,12 +45,15 @@ class Stage:
         return any(name in types and types[name] == types.get("return") for types in annotated)
 
 
+def events_of(stages: Iterable[Stage]) -> frozenset[str]:
+    return frozenset(event for stage in stages for event in stage.events)
+
+
 def stages_of(cls: type) -> list[Stage]:
     stages = []
     for name, method in declared_events(cls):
-        holder = holder_of_stage(cls, method)
-        wrapping = ensure_wrapped(holder, method)
-        chain = [method_parameters(version)[1:] for version in definitions(holder, method)]
+        wrapping = ensure_wrapped(cls, method)
+        chain = [method_parameters(version)[1:] for version in definitions(cls, method)]
         arguments = offered_arguments(wrapping.parameters[1:], chain, renames=method != "__init__")
         stages.append(Stage(name, method, cls, wrapping, arguments))
     return stages

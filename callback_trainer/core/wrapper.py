@@ -96,16 +96,6 @@ def is_overridden(cls: type, name: str) -> bool:
     return len(list(definitions(cls, name))) > 1
 
 
-def holder_of_stage(cls: Any, name: str) -> Any:
-    """`cls`, unless it has taken the name of a stage that gives way for something else."""
-    if name not in cls._stages_that_give_way:
-        return cls
-    written = next(definitions(cls, name))
-    if inspect.isfunction(written) and not _is_async(written):
-        return cls
-    return next(base for base in reversed(cls.__mro__) if wrapping_of(vars(base).get(name)))
-
-
 def ensure_wrapped(cls: type, name: str) -> Wrapping:
     """Make sure that the method which `cls` resolves `name` to is a wrapper."""
     resolved = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))

@@ -7,6 +7,7 @@ import pytest
 from loguru import logger
 
 from callback_trainer import CallbackError, CallbackMixin, callback_wrapper, priority
+from callback_trainer.core.mistakes import refuse_assignment
 
 
 class Base(CallbackMixin):
@@ -82,39 +83,91 @@ def test_a_mixin_may_wait_for_its_events():
         ("post_step", "post_step_callback"),
         ("prestep_callback", "pre_step_callback"),
         ("pre_step_callbacks", "pre_step_callback"),
+        ("pre_setp_calback", "pre_step_callback"),
+        ("psot_step_callback", "post_step_callback"),
+        ("arround_step_callback", "around_step_callback"),
+        ("preStepCallback", "pre_step_callback"),
+        ("after_step_callback", "post_step_callback"),
     ],
 )
-def test_a_near_miss_warns_on_owners_and_on_callback_objects(name, meant):
-    with pytest.warns(UserWarning, match=f"{name}.*'{meant}'"):
+def test_a_near_miss_is_refused_on_owners_and_on_callback_objects(name, meant):
+    with pytest.raises(CallbackError, match=f"{name}.*'{meant}'"):
         type("Owner", (Base,), {name: observer})()
     helper = type("Helper", (), {name: observer, "post_init_callback": lambda self, owner: None})
-    with pytest.warns(UserWarning, match=f"{name}.*'{meant}'"):
+    with pytest.raises(CallbackError, match=f"{name}.*'{meant}'"):
         Base().add_callback(helper())
 
 
-def test_a_longer_name_is_an_ordinary_method():
-    class Child(Base):
-        def pre_step_callback_helper(self, batch):
-            return 0
-
-    assert Child().step(1) == 1
+INNOCENT = [
+    *("pre_step_callback_helper", "_pre_step_calback", "step_callback", "get_step_callback"),
+    *("plot_step_callback", "test_step_callback", "pre_process", "prestep", "post_steps"),
+]
 
 
-def test_a_result_named_like_an_argument_warns_unless_it_has_that_type():
+@pytest.mark.parametrize("name", INNOCENT)
+def test_other_names_are_ordinary_methods(name):
+    assert type("Child", (Base,), {name: lambda self, batch: 0})().step(1) == 1
+
+
+def test_a_name_without_the_suffix_may_have_a_reason():
+    class Foreign:
+        def post_init(self):
+            pass
+
+    class Child(Base, Foreign):
+        def post_init(self):
+            pass
+
+        def pre_step(self, batch):
+            return batch + 1
+
+        def pre_step_callback(self, batch):
+            return self.pre_step(batch)
+
+        def post_step(self, result):
+            return result * 10
+
+        callbacks = [("post-step", post_step)]
+
+    assert Child().step(1) == 20
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("step", observer, "hides the wrapped method step"),
+        ("step", 3, "hides the wrapped method step"),
+        ("pre_step_callback", observer, r"add_callback\('pre-step'"),
+        ("pre_step_callback", None, "switches nothing off"),
+        ("post_setp_callback", observer, r"add_callback\('post-step'"),
+        ("pre_step_calback", observer, r"add_callback\('pre-step'"),
+    ],
+)
+def test_a_class_can_refuse_assignments_that_would_be_lost(name, value, message):
+    thing = Base()
+    with pytest.raises(CallbackError, match=message):
+        refuse_assignment(thing, name, value)
+    refuse_assignment(thing, "step", thing.step)
+    refuse_assignment(thing, "pre_step_callbacks", [])
+    for innocent in [*INNOCENT, "post_step", "post_upload_callback"]:
+        refuse_assignment(thing, innocent, observer)
+
+
+def test_a_result_named_like_an_argument_is_refused_unless_it_has_that_type():
     class Typed(CallbackMixin):
         @callback_wrapper
         def step(self, batch: list[int]) -> list[int]:
             return batch
 
-    with pytest.warns(UserWarning, match=r"\(self, result, batch\)"):
+    with pytest.raises(CallbackError, match=r"\(self, result, batch\)"):
         Base().add_callback("post-step", lambda self, batch: None)
     typed = Typed()
     typed.add_callback("post-step", lambda self, batch: [*batch, 2])
     assert typed.step([1]) == [1, 2]
 
 
-def test_a_forgotten_owner_warns():
-    with pytest.warns(UserWarning, match="gets the Base itself in 'batch'"):
+def test_a_forgotten_owner_is_refused():
+    with pytest.raises(CallbackError, match="get the Base itself in 'batch'"):
         Base().add_callback("pre-step", lambda batch: None)
 
 

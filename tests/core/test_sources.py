@@ -267,8 +267,9 @@ def test_a_global_callback_passes_over_classes_without_its_event_or_parameters()
 def test_a_misspelt_global_event_is_loud():
     with pytest.raises(CallbackError, match="starts with pre-"):
         add_global_callback("step", lambda self: None)
-    with pytest.warns(UserWarning, match="'post-step'"):
-        add_global_callback("post-setp", lambda self: None).remove()
+    with pytest.raises(CallbackError, match="'post-step'"):
+        add_global_callback("post-setp", lambda self: None)
+    add_global_callback("post-defined-later", lambda self: None).remove()
 
 
 def test_changes_during_a_call_count_from_the_next():
