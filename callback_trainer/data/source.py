@@ -1,11 +1,14 @@
 """What the loop needs from any kind of data."""
 
+import zlib
 from abc import ABC, abstractmethod
 from typing import Any, Final
 
 from torch.utils.data import DataLoader
 
+from ..checkpoint.errors import CheckpointError
 from ..distributed.comm import Ranks
+from .fingerprint import Fingerprint, take_fingerprint
 
 END: Final = object()
 
@@ -27,6 +30,28 @@ class DataSource(ABC):
         """How many examples went into the latest batch, if that is known."""
         self.known_empty = False
         """This rank has had its last batch."""
+        # Taken now, since reading, callbacks and a loaded state may all change the dataset.
+        self._fingerprint = take_fingerprint(loader)
+
+    def fingerprint(self) -> Fingerprint:
+        """The identity of the data as it was handed over. The first call is a collective."""
+        if "sharded" not in self._fingerprint:
+            mine = self._fingerprint
+            (checksums,) = self.ranks.tally("data", zlib.crc32(repr(mine).encode()))
+            layout = {"processes": self.ranks.data_size, "sharded": not checksums.is_unanimous}
+            self._fingerprint = mine | layout
+        return self._fingerprint
+
+    def continue_after_change(self, then: Fingerprint) -> None:
+        """Carry a loaded place over from the data that had the fingerprint `then`, or refuse."""
+        if self.samples_done:
+            raise CheckpointError(
+                "The training data has changed, and the checkpoint is from within an epoch, so "
+                "it is not known which examples are still to come. That is known only for rows "
+                "added to the end of a map-style dataset without a sampler of its own. Finish the "
+                "epoch with the earlier data, resume from a checkpoint at the end of an epoch, or "
+                "start a run in another output_dir and call load_weights()."
+            )
 
     @abstractmethod
     def batches_per_epoch(self) -> int | None:
