@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .config.schema import TrainerConfig
     from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
     from .diagnostics.trace import trace_callbacks
-    from .distributed.meta_init import load_shards
+    from .distributed.placement.meta_init import load_shards
     from .errors import TrainingError
     from .integrations.mirror.callback import Mirror
     from .integrations.trackers.callback import Track
@@ -64,7 +64,7 @@ _LAZY = {
     "config.recipes": ["build_trainer"],
     "config.schema": ["TrainerConfig"],
     "training.decorators": ["every", "main_process_only", "training_only"],
-    "distributed.meta_init": ["load_shards"],
+    "distributed.placement.meta_init": ["load_shards"],
     "errors": ["TrainingError"],
     "training.control": ["Control", "Ending"],
     "training.state": ["TrainerState"],

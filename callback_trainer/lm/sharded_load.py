@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 from transformers.utils import cached_file
 
-from ..distributed.lazy_parameters import StoredParameter, replace_parameters
+from ..distributed.placement.lazy_parameters import StoredParameter, replace_parameters
 from ..randomness import preserved_randomness
 
 _LOCATING = {"revision", "subfolder", "cache_dir", "local_files_only", "token"}

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..distributed.comm import Ranks
-from ..distributed.ddp import scale_gradients
 from ..distributed.dtensor import is_sharded
 from ..distributed.strategy import Strategy
+from ..distributed.strategy.ddp import scale_gradients
 from ..errors import TrainingError
 from .gradients import has_gradients
 from .micro_batch import MicroBatch

@@ -297,7 +297,7 @@ class Trainer(CallbackMixin):
     @callback_wrapper
     def parallelize(self, model: nn.Module, mesh: Any) -> None:
         """With `tensor_parallel`: split the layers in place. By default, by `model.tp_plan`."""
-        from ..distributed.tensor_parallel import split_by_own_plan
+        from ..distributed.strategy.tensor_parallel import split_by_own_plan
 
         split_by_own_plan(model, mesh)
 

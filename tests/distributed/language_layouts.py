@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from callback_trainer import LoRA
 from callback_trainer.distributed import dtensor
-from callback_trainer.distributed.lazy_parameters import StoredParameter
+from callback_trainer.distributed.placement.lazy_parameters import StoredParameter
 from callback_trainer.export import sharded
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))

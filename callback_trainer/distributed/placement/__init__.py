@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..config.errors import ConfigError
+from ...config.errors import ConfigError
+from ..comm import Ranks, checksum
+from ..dtensor import local, region
 from .buckets import follow_main
 from .buffers import SharedBuffers
-from .comm import Ranks, checksum
-from .dtensor import local, region
 from .lazy_parameters import StoredParameter
 
 

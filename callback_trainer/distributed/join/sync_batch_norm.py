@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..config.errors import ConfigError
-from ..errors import TrainingError
-from .comm import Ranks
+from ...config.errors import ConfigError
+from ...errors import TrainingError
+from ..comm import Ranks
 
 EQUAL_BATCHES = (
     "SyncBatchNorm needs every process in every training pass. Set `drop_last: true` and skip no "

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from ..tensors import map_tensors
+from ...tensors import map_tensors
 
 
 def policy(dtype: torch.dtype | None) -> MixedPrecisionPolicy:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from ..errors import TrainingError
-from .comm import checksum
+from ...errors import TrainingError
+from ..comm import checksum
 
 _KEPT = 2
 """Reducers for so many sets of parameters, as for a GAN's two. Each holds a copy of its set."""

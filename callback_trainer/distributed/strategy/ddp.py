@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .buckets import buckets, follow_main, split
-from .buffers import SharedBuffers
-from .comm import Ranks, checksum
+from ..comm import Ranks, checksum
+from ..dtensor import local
+from ..join.sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm, refuse_unequal_batches
+from ..placement import Placing, optimizer_following, start_equal
+from ..placement.buckets import buckets, follow_main, split
+from ..placement.buffers import SharedBuffers
+from ..placement.meta_init import allocate, named_tensors, refuse_unfilled
 from .ddp_overlap import Overlap
-from .dtensor import local
-from .meta_init import allocate, named_tensors, refuse_unfilled
-from .placement import Placing, optimizer_following, start_equal
-from .sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm, refuse_unequal_batches
 
 _NO_GRADIENT, _DENSE, _SPARSE = range(3)
 

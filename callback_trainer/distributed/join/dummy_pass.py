@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import TrainingError
-from ..randomness import preserved_randomness, random_state, set_random_state
-from ..tensors import map_tensors
+from ...errors import TrainingError
+from ...randomness import preserved_randomness, random_state, set_random_state
+from ...tensors import map_tensors
 from .sync_batch_norm import EQUAL_BATCHES, has_sync_batch_norm
 
 

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..config.errors import ConfigError
-from ..config.schema import TrainerConfig
-from .comm import Ranks
+from ...config.errors import ConfigError
+from ...config.schema import TrainerConfig
+from ..comm import Ranks
+from ..placement import Placing
 from .ddp import Replicated
 from .mesh import Layout
-from .placement import Placing
 
 
 class Strategy(Protocol):

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import TrainingError
-from ..randomness import random_state, set_random_state
-from ..tensors import map_tensors
-from .comm import Ranks
-from .dtensor import as_bytes
+from ...errors import TrainingError
+from ...randomness import random_state, set_random_state
+from ...tensors import map_tensors
+from ..comm import Ranks
+from ..dtensor import as_bytes
 
 
 class Wish(NamedTuple):

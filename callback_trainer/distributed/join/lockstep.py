@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..errors import TrainingError
-from ..tensors import map_tensors
-from .comm import OutOfStep, Ranks, Tally
+from ...errors import TrainingError
+from ...tensors import map_tensors
+from ..comm import OutOfStep, Ranks, Tally
 from .dummy_pass import Call, StandIn, zero_from
 from .tensor_group import TensorGroup, Wish
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .comm import Ranks
+from ..comm import Ranks
 
 _BUCKET_BYTES = 32 << 20
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from ..config.errors import ConfigError
+from ...config.errors import ConfigError
 
 _OWN_PLAN = "Override parallelize(model, mesh), or leave tensor_parallel out."
 _WHOLE_IN_AND_OUT: dict[str, Callable[[], ParallelStyle]] = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from ..config.errors import ConfigError
+from ...config.errors import ConfigError
 
 REPLICATE, SHARD, TENSOR = "replicate", "shard", "tensor"
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..config.errors import ConfigError
-from ..core.errors import first_few
-from .dtensor import local, region, split_along
+from ...config.errors import ConfigError
+from ...core.errors import first_few
+from ..dtensor import local, region, split_along
 from .lazy_parameters import StoredParameter, replace_parameters
 
 Readers = dict[str, Callable[[], Tensor]]

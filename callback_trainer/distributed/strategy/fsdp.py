@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
-from ..config.errors import ConfigError
-from ..randomness import derive_seed, preserved_randomness, seed_everything
+from ...config.errors import ConfigError
+from ...randomness import derive_seed, preserved_randomness, seed_everything
+from ..comm import Ranks
+from ..join.lockstep import Lockstep
+from ..join.sync_batch_norm import refuse_unequal_batches
+from ..placement import Placing, optimizer_following, start_equal
+from ..placement.buffers import SharedBuffers
+from ..placement.meta_init import allocate, make_copies_equal, refuse_unfilled, set_stored_aside
 from . import fsdp_precision
-from .buffers import SharedBuffers
-from .comm import Ranks
 from .ddp import scale_gradients
-from .join import Lockstep
 from .mesh import TENSOR, Layout
-from .meta_init import allocate, make_copies_equal, refuse_unfilled, set_stored_aside
-from .placement import Placing, optimizer_following, start_equal
-from .sync_batch_norm import refuse_unequal_batches
 from .tensor_parallel import checking_the_split
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..comm import Ranks, checksum
 from .buckets import follow_main
-from .comm import Ranks, checksum
 
 _Place = tuple[int, str]
 """The number of a module in the model, and the name of its buffer."""

@@ -1,0 +1,1 @@
+"""Keeping ranks in the same passes, where a pass contains collectives."""
