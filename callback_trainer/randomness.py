@@ -41,18 +41,15 @@ def random_state(device: torch.device = CPU) -> dict[str, Any]:
 
 def set_random_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
-    np.random.set_state(state["numpy"])
+    np.random.set_state(_with_key_as_list(state["numpy"]))
     random.setstate(state["python"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-def same_random_state(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    return (
-        torch.equal(one["torch"], other["torch"])
-        and all(map(np.array_equal, one["numpy"], other["numpy"]))
-        and one["python"] == other["python"]
-    )
+def _with_key_as_list(state: Any) -> Any:
+    """NumPy reads the key of its Mersenne Twister several times faster from a list."""
+    return (state[0], state[1].tolist(), *state[2:]) if isinstance(state, tuple) else state
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ _MAX_DEPTH = 4
 
 
 class Counted:
-    """A batch whose number of examples is known, as the yardstick for what becomes of it."""
+    """A batch whose number of examples is known, to count those in a changed copy of it."""
 
     __slots__ = ("_copy", "_shapes", "_tensors", "examples")
 
@@ -39,9 +39,9 @@ class Counted:
         pairs = [(old, new) for old, new in pairs if self.examples in old]
         if not pairs:
             return self._examples_in_another_structure(now)
-        # A part with several axes of that length is heard only if there is no better witness.
-        witnesses = [(old, new) for old, new in pairs if old.count(self.examples) == 1] or pairs
-        changed = {self._length_now(old, new) for old, new in witnesses} - {self.examples}
+        # A part with several axes of that length is ambiguous, so it counts only if all are.
+        clearest = [(old, new) for old, new in pairs if old.count(self.examples) == 1] or pairs
+        changed = {self._length_now(old, new) for old, new in clearest} - {self.examples}
         return changed.pop() if len(changed) == 1 else self.examples
 
     def _length_now(self, old: Shape, new: Shape) -> int:

@@ -47,6 +47,13 @@ def take_fingerprint(loader: DataLoader[Any], rows: int | None = None) -> Finger
     }
 
 
+def has_only_grown(loader: DataLoader[Any], then: Fingerprint) -> bool:
+    """Whether the data is what it was then, with more rows at its end."""
+    if not 0 < (then["size"] or 0) < (_length(loader.dataset) or 0):
+        return False
+    return not then.get("sharded") and not difference(then, take_fingerprint(loader, then["size"]))
+
+
 def difference(then: Fingerprint, now: Fingerprint) -> str | None:
     """How the data has changed, in words that follow "The training data", or `None`."""
     is_sharded = then.get("sharded") or now.get("sharded")

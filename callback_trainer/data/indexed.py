@@ -3,23 +3,25 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, default_convert
 
+from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
-from ..randomness import derive_seed, random_state, same_random_state, seeded
+from ..randomness import derive_seed, seeded
 from .batches import quick_collate, to_device
-from .order import Batches, Order
+from .dataset_state import DatasetState
+from .fingerprint import Fingerprint, has_only_grown
+from .order import Batches, Growth, Order
 from .source import END, DataSource
 from .workers import SeededKeys, worker_loader
 
-# Seeding costs more than a small batch. Data that has drawn no random number in this many
-# batches is fetched without; if it draws later, it uses the run's generators, which are saved.
-_BATCHES_WATCHED = 8
-
 
 class IndexedSource(DataSource):
+    """The source of a dataset that is read by index, in the order that its sampler gives."""
+
     def __init__(
         self,
         loader: DataLoader[Any],
@@ -30,13 +32,23 @@ class IndexedSource(DataSource):
     ) -> None:
         super().__init__(loader, split, seed, ranks)
         self._order, self._warn = Order(loader, split, ranks.data_size), warn
-        self._saved_order: int | None = None  # the fingerprint that a loaded place refers to
+        self._saved_order: dict[str, Any] = {}
+        """What a loaded checkpoint says of this epoch's order, until the epoch is opened."""
+        self._growth: list[Growth] = []
+        self._dataset_state = DatasetState(loader.dataset if split == "train" else None)
+        if self._dataset_state.holders and loader.num_workers:
+            raise ConfigError(
+                f"The dataset {type(self._dataset_state.holders[0]).__name__} has a state_dict, "
+                "but each loader worker would change a copy of that state, which no checkpoint "
+                "holds. Set num_workers to 0. For augmentation, draw from the global generators "
+                "of torch, NumPy or random instead, which need no state."
+            )
         self._tensors = _plain_tensors(loader)
         self._drawn: tuple[int, Any] | None = None
         self._generator_state: torch.Tensor | None = None  # before this epoch was drawn
         self._batches = Batches([], [0])
         self._next = self._done = self._count = 0
-        self._quiet_batches: int | None = 0  # None once the data has drawn
+        self._needs_seed = _runs_user_code(loader)  # seeding costs as much as a small batch
         self._jobs = _Jobs()
         self._workers: DataLoader[Any] | None = None
         self._from_workers: Iterator[Any] | None = None
@@ -49,9 +61,9 @@ class IndexedSource(DataSource):
         if self._drawn is None or self._drawn[0] != epoch:
             self._order.catch_up(epoch, self.seed)
             self._generator_state = self._sampler_state()
-            self._drawn = epoch, self._order.draw(epoch, self.seed)
-        if hasattr(self.loader.dataset, "set_epoch"):
-            self.loader.dataset.set_epoch(epoch)
+            drawn = self._order.draw(epoch, self.seed, self._growth)
+            self._drawn = epoch, self._order.unpack(self._saved_order.get("drawn"), drawn)
+        self._set_epoch_of_dataset()
         self._batches = self._order.batches(self._drawn[1], self.samples_done)
         self._check_order()
         self._next, self._done = self.ranks.data_rank, 0
@@ -60,17 +72,36 @@ class IndexedSource(DataSource):
         if self.loader.num_workers and self._tensors is None:
             self._start_workers()
 
+    def _set_epoch_of_dataset(self) -> None:
+        """An epoch that had begun has had this call before, so its effect on state is undone."""
+        if self.samples_done:
+            self._dataset_state.hold()
+        else:
+            self._dataset_state.restore()
+        if hasattr(self.loader.dataset, "set_epoch"):
+            self.loader.dataset.set_epoch(self.epoch)
+        self._dataset_state.restore()
+
     def _check_order(self) -> None:
-        saved, self._saved_order = self._saved_order, None
-        if saved is not None and saved != self._batches.fingerprint():
-            self._warn(
-                f"The order of the {self.split} data is not the one that was saved, so some "
-                "examples of this epoch will come twice and some not at all. Keep the data as it "
-                "is, and let the sampler's order depend on set_epoch() alone."
+        saved = self._saved_order
+        if "seen" in saved and saved["seen"] != self._batches.checksum(self.samples_done):
+            self._drawn = None
+            raise CheckpointError(
+                f"The checkpoint is {self.samples_done:,} examples into an epoch, but the training "
+                "data now comes in another order, so some examples would come twice and some not "
+                "at all. Keep `shuffle` and the sampler as they were, or resume from a checkpoint "
+                "at the end of an epoch."
             )
+        # Format 2 has a checksum of the whole order, which may differ without any harm.
+        if saved.get("order") and saved["order"] != self._batches.checksum():
+            self._warn(
+                "The order of the training data is not the one that was saved, so examples of this "
+                "epoch may come twice or not at all."
+            )
+        self._saved_order = {}
         if self.ranks.size == 1:
             return
-        (orders,) = self.ranks.tally("order", self._batches.fingerprint())
+        (orders,) = self.ranks.tally("order", self._batches.checksum())
         if not orders.is_unanimous:
             raise ConfigError(
                 f"The {self.split} data or its sampler differs between processes, so it cannot be "
@@ -110,15 +141,11 @@ class IndexedSource(DataSource):
         self.batch_samples = None if self.loader.batch_sampler is None else len(keys)
         if self._from_workers is not None:
             return next(self._from_workers)
-        if self._quiet_batches == _BATCHES_WATCHED:
+        if not self._needs_seed:
             return self._fetch(keys)
+        self._dataset_state.hold()
         with seeded(self._seed(index)):
-            if self._quiet_batches is None:
-                return self._fetch(keys)
-            before, batch = random_state(), self._fetch(keys)
-            quiet = same_random_state(before, random_state())
-            self._quiet_batches = self._quiet_batches + 1 if quiet else None
-            return batch
+            return self._fetch(keys)
 
     def _keys(self, index: int) -> Any:
         batches = self._batches
@@ -152,6 +179,7 @@ class IndexedSource(DataSource):
 
     def commit(self, batches: int) -> None:
         self._done += batches
+        self._dataset_state.release()
         self.samples_done = min(self._batches.bounds[self._done], len(self._batches.keys))
 
     def at_end(self, look_ahead: bool) -> bool:
@@ -159,7 +187,9 @@ class IndexedSource(DataSource):
 
     def rewind(self) -> None:
         self.samples_done = 0
-        self._drawn = self._from_workers = self._saved_order = None
+        self._drawn = self._from_workers = None
+        self._saved_order, self._growth = {}, []
+        self._dataset_state.release()
 
     def close(self) -> None:
         self._workers = self._from_workers = None
@@ -172,19 +202,39 @@ class IndexedSource(DataSource):
     def state_dict(self) -> dict[str, Any]:
         return {
             "samples_done": self.samples_done,
-            "quiet_batches": self._quiet_batches,
-            "order": self._batches.fingerprint() if self._drawn else self._saved_order,
             "generator": self._generator_state if self._drawn else self._sampler_state(),
+            "growth": [list(growth) for growth in self._growth],
+            "datasets": self._dataset_state.state_dict(),
+            **self._order_state(),
         }
+
+    def _order_state(self) -> dict[str, Any]:
+        if self._drawn is None or not self.samples_done:
+            return self._saved_order
+        # Several processes agree on the order, so their sampler can be relied on to repeat it.
+        drawn = self._order.pack(self._drawn[1]) if self.ranks.size == 1 else None
+        return {"seen": self._batches.checksum(self.samples_done), "drawn": drawn}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
         self.rewind()
         self.samples_done = state["samples_done"]
-        self._quiet_batches = state.get("quiet_batches", 0)
-        self._saved_order = state.get("order") if self.samples_done else None
+        self._growth = [Growth(*growth) for growth in state.get("growth", [])]
+        if self.samples_done:
+            self._saved_order = {k: state[k] for k in ("seen", "drawn", "order") if k in state}
         if state.get("generator") is not None:
             self._order.restore_generator(state["generator"])
+        self._dataset_state.load_state_dict(state.get("datasets", []))
+        if not self.samples_done:  # the epoch is still to begin, and pre-epoch may change them
+            self._dataset_state.release()
+
+    def continue_after_change(self, then: Fingerprint) -> None:
+        if not self.samples_done:
+            return
+        can_go_on = self._order.can_grow() and has_only_grown(self.loader, then)
+        if self.ranks.any("changed data", not can_go_on):
+            super().continue_after_change(then)
+        self._growth.append(Growth(then["size"], self.samples_done))
 
 
 class _Jobs:
@@ -194,6 +244,15 @@ class _Jobs:
 
     def __iter__(self) -> Iterator[SeededKeys]:
         return self.source
+
+
+def _runs_user_code(loader: DataLoader[Any]) -> bool:
+    """Whether fetching a batch runs any code that could draw a random number."""
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    is_stored = type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
+    return not is_stored or loader.collate_fn not in (default_collate, default_convert)
 
 
 def _plain_tensors(loader: DataLoader[Any]) -> tuple[TensorDataset, torch.Tensor | None] | None:

@@ -1,13 +1,16 @@
 """Building a `DataLoader` from the config, or checking a ready one against it."""
 
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
+from types import CellType
 from typing import Any
 
 import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     Sampler,
@@ -17,7 +20,10 @@ from torch.utils.data import (
 from ..config.choices import is_changed
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
-from ..randomness import derive_seed
+from ..randomness import derive_seed, preserved_randomness
+from .digest import is_instance
+
+_MAX_WRAPPERS, _MAX_PARTS = 5, 64
 
 
 class Shuffled(Sampler[int]):
@@ -54,6 +60,7 @@ def make_loader(
     data: Any, split: str, config: TrainerConfig, seed: int, collate_fn: Any, pin_memory: bool
 ) -> DataLoader[Any]:
     if isinstance(data, DataLoader):
+        refuse_if_prepared(data)
         if collate_fn is not None and collate_fn is not data.collate_fn and split == "train":
             raise ConfigError("A ready DataLoader has its own collate_fn. Set it there instead.")
         if split == "train":
@@ -75,23 +82,119 @@ def make_loader(
             f"{split}_data is a tuple of {len(data)} arrays with {len(data[0])} rows each. If they "
             "are inputs and targets, pass TensorDataset(x, y); if examples, pass a list."
         )
-    sampler = None
+    sampler, size = (
+        None,
+        (None if split == "train" else config.eval_batch_size) or config.batch_size,
+    )
     if indexed and not isinstance(data, IterableDataset):
         sampler = Shuffled(data, seed) if config.shuffle and split == "train" else None
     else:
+        takes_one_at_a_time = collate_fn is not None and size == 1
+        if not takes_one_at_a_time and _reads_a_loader(data):
+            raise ConfigError(
+                f"{split}_data is a {type(data).__name__} that reads a DataLoader, so its items "
+                "may be batches already. If they are, pass DataLoader(data, batch_size=None). If "
+                f"they are single examples, pass DataLoader(data, batch_size={size})."
+            )
         if split == "train":
             _settle(config, "shuffle", False, "iterable data comes in its own order")
         data = data if isinstance(data, IterableDataset) else PlainIterable(data)
-    own_size = None if split == "train" else config.eval_batch_size
     return DataLoader(
         data,
-        own_size or config.batch_size,
+        size,
         drop_last=split == "train" and config.drop_last,
         sampler=sampler,
         num_workers=config.num_workers,
         collate_fn=collate_fn,
         pin_memory=pin_memory,
     )
+
+
+def has_own_iteration(loader: DataLoader[Any]) -> bool:
+    return type(loader).__iter__ is not DataLoader.__iter__
+
+
+def is_stream(loader: DataLoader[Any]) -> bool:
+    """Whether its data can only be read from the start, and not by index."""
+    is_indexed = hasattr(loader.dataset, "__getitem__")
+    return (
+        isinstance(loader.dataset, IterableDataset) or not is_indexed or has_own_iteration(loader)
+    )
+
+
+def refuse_if_prepared(loader: DataLoader[Any]) -> None:
+    if is_instance(loader, "accelerate.data_loader", "DataLoaderAdapter"):
+        raise ConfigError(
+            "This DataLoader was prepared by accelerate, so it shards and pads the data itself. "
+            "Pass it as it was before prepare(): the trainer gives each process its share, and "
+            "moves the batches to the device."
+        )
+
+
+def in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader like this one that gives every example once, in the dataset's order."""
+    refuse_if_prepared(loader)
+    batching = _batching_in_order(loader)
+    if batching is None:
+        return loader
+    if has_own_iteration(loader):
+        raise _cannot_order(loader)
+    return DataLoader(
+        loader.dataset,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        prefetch_factor=loader.prefetch_factor,
+        **batching,
+    )
+
+
+def _batching_in_order(loader: DataLoader[Any]) -> dict[str, Any] | None:
+    """The arguments of `DataLoader` that put it in order, or `None` if it is."""
+    dataset: Any = loader.dataset
+    batches: Any = loader.batch_sampler
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        return {"batch_size": loader.batch_size} if loader.drop_last else None
+    if batches is not None and type(batches) is not BatchSampler:
+        with preserved_randomness():
+            drawn = [list(batch) for batch in batches]
+        if [key for batch in drawn for key in batch] != list(range(len(dataset))):
+            raise _cannot_order(batches)
+        return None if has_own_iteration(loader) else {"batch_sampler": drawn}
+    sampler: Any = loader.sampler if batches is None else batches.sampler
+    if type(sampler) is SequentialSampler and not (batches is not None and batches.drop_last):
+        return None
+    if not isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler | Shuffled):
+        with preserved_randomness():
+            keys = list(sampler) if isinstance(sampler, Sized) else []
+        if len(keys) != len(dataset) or not all(hasattr(key, "__index__") for key in keys):
+            raise _cannot_order(sampler)
+    return {"batch_size": None if batches is None else batches.batch_size}
+
+
+def _cannot_order(culprit: object) -> ConfigError:
+    return ConfigError(
+        f"predict() gives one result for each example in the dataset's order, but this "
+        f"{type(culprit).__name__} chooses or orders the examples itself. Pass the dataset, or a "
+        "Subset of it."
+    )
+
+
+def _reads_a_loader(item: Any, depth: int = 0) -> bool:
+    """Whether it wraps a `DataLoader` or an iterator of one, as `zip` or a generator may."""
+    if isinstance(item, DataLoader):
+        return item.batch_sampler is not None
+    if type(item).__module__ == DataLoader.__module__ and isinstance(item, Iterator):
+        return True
+    if depth == _MAX_WRAPPERS or not isinstance(item, Iterable | CellType):
+        return False
+    if isinstance(item, list | tuple | dict | set) and len(item) > _MAX_PARTS:
+        return False
+    # Wrappers such as `zip` show what they hold to the garbage collector alone.
+    return any(_reads_a_loader(part, depth + 1) for part in gc.get_referents(item))
 
 
 def _is_columns(data: Any) -> bool:
@@ -105,14 +208,14 @@ def _is_columns(data: Any) -> bool:
 def _adopt_settings(loader: DataLoader[Any], config: TrainerConfig) -> None:
     batches = loader.batch_sampler
     sampler = batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
-    in_order = isinstance(loader.dataset, IterableDataset) or type(sampler) is SequentialSampler
+    is_ordered = isinstance(loader.dataset, IterableDataset) or type(sampler) is SequentialSampler
     found: dict[str, Any] = {"num_workers": loader.num_workers}
     if type(batches) is BatchSampler:
         found["batch_size"] = batches.batch_size
     elif is_changed(config, "batch_size"):
         raise ConfigError("The config sets batch_size, but the DataLoader makes its own batches.")
-    if in_order or isinstance(sampler, RandomSampler) or not config.shuffle:
-        found["shuffle"] = not in_order
+    if is_ordered or isinstance(sampler, RandomSampler) or not config.shuffle:
+        found["shuffle"] = not is_ordered
     if config.drop_last and not getattr(batches, "drop_last", loader.drop_last):
         raise ConfigError("The config sets drop_last, but the DataLoader does not. Set it there.")
     for key, value in found.items():

@@ -8,6 +8,8 @@ from ..errors import TrainingError
 
 
 class OneShot:
+    """An iterator that can give the items of an unfinished update again."""
+
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
         self._kept: collections.deque[Any] = collections.deque()

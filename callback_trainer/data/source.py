@@ -14,7 +14,7 @@ END: Final = object()
 
 
 class DataSource(ABC):
-    """Hands this process its batches of one epoch. Batch `i` goes to data rank `i % data_size`.
+    """Data as the loop reads it, an epoch at a time. Batch `i` goes to data rank `i % data_size`.
 
     The loader serves as a description: iterating it would draw from the global generator,
     read ahead, and start over on resume. The source's place moves only with `commit`, so

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
 from .batches import Mover
 from .counting import Counted, guess_examples
 from .indexed import IndexedSource
+from .loaders import is_stream, refuse_if_prepared
 from .source import END, DataSource
-from .stream import StreamSource, has_own_iteration
+from .stream import StreamSource
 
 Loaders = DataLoader[Any] | Mapping[str, DataLoader[Any]]
 ONLY_SET = ""
@@ -21,6 +22,8 @@ ONLY_SET = ""
 
 
 class Splits:
+    """A trainer's sources of data: one to train on, and named ones to evaluate on."""
+
     def __init__(self, seed: int, sharding: str, ranks: Ranks, warn: Callable[[str], None]) -> None:
         self.seed, self._sharding, self._ranks, self._warn = seed, sharding, ranks, warn
         self.train: DataSource | None = None
@@ -29,7 +32,7 @@ class Splits:
         """The step at which the training data was last replaced, if it was during the run."""
         self._is_as_saved = True
 
-    def set_train(self, loader: DataLoader[Any] | None, step: int | None) -> None:
+    def set_train(self, loader: DataLoader[Any] | None, step: int | None = None) -> None:
         self.train = None if loader is None else self.source_for(loader, "train")
         self.replaced_at, self._is_as_saved = step, True
 
@@ -59,8 +62,9 @@ class Splits:
                 f"{split}_dataloader must be a DataLoader, not a {type(loader).__name__}. Assign "
                 f"other data to {split}_data."
             )
+        refuse_if_prepared(loader)
         source: DataSource
-        if isinstance(loader.dataset, IterableDataset) or has_own_iteration(loader):
+        if is_stream(loader):
             source = StreamSource(loader, split, self.seed, self._ranks, self._sharding)
         else:
             source = IndexedSource(loader, split, self.seed, self._ranks, self._warn)

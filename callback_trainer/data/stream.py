@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
 from ..randomness import derive_seed, seeded
-from .loaders import PlainIterable
+from .loaders import PlainIterable, has_own_iteration
 from .one_shot import OneShot
 from .source import END, DataSource
 from .workers import worker_loader
@@ -30,16 +30,17 @@ class Bookmark(NamedTuple):
 
 
 class Read(NamedTuple):
+    """A batch, and how many examples went into it if that is known."""
+
     batch: Any
     examples: int | None = None
 
 
-def has_own_iteration(loader: Any) -> bool:
-    return type(loader).__iter__ is not DataLoader.__iter__
-
-
 class StreamSource(DataSource):
-    """Either every rank reads the same stream and keeps its turn, or each has a shard."""
+    """The source of iterable data.
+
+    Either every rank reads the same stream and keeps every n-th batch, or each has its own shard.
+    """
 
     def __init__(
         self, loader: DataLoader[Any], split: str, seed: int, ranks: Ranks, sharding: str
@@ -51,11 +52,13 @@ class StreamSource(DataSource):
         self._whole = self._opaque or self._has_workers or loader.batch_size is None
         self._size = 1 if self._whole else loader.batch_size or 1
         source: Any = loader if self._opaque else loader.dataset
-        is_plain = isinstance(source, PlainIterable)
-        self._source: Any = source.source if is_plain else source
+        is_plain = not self._opaque and (
+            isinstance(source, PlainIterable) or not isinstance(source, IterableDataset)
+        )
+        self._source: Any = source.source if isinstance(source, PlainIterable) else source
         if self._has_workers and is_plain:
             raise ConfigError("Each worker would repeat a plain iterable. Set num_workers to 0.")
-        self._stateful = not self._has_workers and _keeps_its_place(self._source)
+        self._stateful = _keeps_its_place(self._source)
         self._one_shot: OneShot | None = None
         if split == "train" and is_plain and isinstance(self._source, Iterator):
             self._one_shot = None if self._stateful else OneShot(self._source)
@@ -94,7 +97,7 @@ class StreamSource(DataSource):
             self._start(0)  # the state was that of the last epoch's end
             first = self._read()
         if self._sharding == "auto":
-            (prints,) = self.ranks.tally("stream", _fingerprint(first.batch))
+            (prints,) = self.ranks.tally("stream", _checksum(first.batch))
             self._sharding = "trainer" if prints.is_unanimous else "dataset"
         self._handed_out = self.samples_done
         self._ahead = self._take_turn(first)
@@ -131,7 +134,8 @@ class StreamSource(DataSource):
         return derive_seed(self.seed, self.split, self.epoch, self._offset)
 
     def _read(self, collate: bool = True) -> Read:
-        # Put back only if more may follow: a stream that has raised or ended is at no place.
+        # `_items` is set again only if more may follow. After an error or the end, the
+        # stream's own state no longer tells where to go on.
         stream, self._items = self._items, None
         if stream is None:
             return Read(END)
@@ -202,7 +206,9 @@ class StreamSource(DataSource):
 
     def _move_bookmark(self) -> None:
         """To the source's place, if the dataset is there now. Else the rest is replayed."""
-        if self._stateful and self._items is not None and self._offset == self.samples_done:
+        # Workers read copies of the dataset, which itself stays at the start of the epoch.
+        follows = self._stateful and not self._has_workers
+        if follows and self._items is not None and self._offset == self.samples_done:
             self._bookmark = Bookmark(self._source_state(), self._offset)
 
     def _bookmark_at_start(self) -> Bookmark:
@@ -276,10 +282,10 @@ def _is_of_datasets(stream: Any) -> bool:
     return type(stream).__module__ == "datasets.iterable_dataset"
 
 
-def _fingerprint(batch: Any, checksum: int = 0) -> int:
+def _checksum(batch: Any, checksum: int = 0) -> int:
     if isinstance(batch, Mapping | tuple | list):
         for item in batch.values() if isinstance(batch, Mapping) else batch:
-            checksum = _fingerprint(item, checksum)
+            checksum = _checksum(item, checksum)
         return checksum
     if isinstance(batch, torch.Tensor):
         batch = batch.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
@@ -287,4 +293,4 @@ def _fingerprint(batch: Any, checksum: int = 0) -> int:
         return zlib.crc32(batch.tobytes(), checksum)
     if isinstance(batch, str | bytes | int | float):
         return zlib.crc32(repr(batch).encode(), checksum)
-    return _fingerprint(getattr(batch, "__dict__", "end"), checksum)
+    return _checksum(getattr(batch, "__dict__", "end"), checksum)

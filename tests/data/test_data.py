@@ -5,10 +5,14 @@ import dataclasses
 
 import pytest
 import torch
+from accelerate.data_loader import DataLoaderShard
 from support import Augmented, Linear, Weight, config, floats, linear, points, regression, weights
 from torch.utils import data
+from tqdm import tqdm
 
+from callback_trainer import ConfigError
 from callback_trainer.data.batches import Mover
+from callback_trainer.data.loaders import in_order
 from callback_trainer.distributed.launch import choose_device
 
 
@@ -143,3 +147,79 @@ def test_drop_last_is_for_training_alone(kind):
     assert batches_seen(values, batch_size=2, drop_last=True) == [[0, 1], [2, 3]]
     trainer = linear([1, 1], eval_data=floats(range(5)), batch_size=2, drop_last=True)
     assert trainer.evaluate() == {"eval_loss": 2}
+
+
+class Late(data.Dataset):
+    """It draws only from its twentieth example on."""
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return torch.rand(()) if index >= 20 else torch.zeros(())
+
+
+@pytest.mark.slow
+def test_augmentation_that_starts_late_does_not_depend_on_workers():
+    assert batches_seen(Late()) == batches_seen(Late(), num_workers=1)
+
+
+class Chained(data.IterableDataset):
+    def __init__(self, loader):
+        self.loaders = [loader]
+
+    def __iter__(self):
+        yield from self.loaders[0]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        iter,
+        Chained,
+        lambda loader: tqdm(loader, disable=True),
+        lambda loader: (batch for batch in loader),
+        lambda loader: map(torch.stack, zip(loader, loader, strict=True)),
+    ],
+)
+def test_ready_batches_are_not_batched_again(wrap):
+    loader = data.DataLoader(floats(range(5)), 2)
+    with pytest.raises(ConfigError, match=r"DataLoader\(data, batch_size=None\)"):
+        regression(data=wrap(loader))
+    seen, ready = [], data.DataLoader(wrap(loader), batch_size=None)
+    note = "pre-step", lambda trainer, batch: seen.append(batch.tolist())
+    regression(note, cls=Linear, model=Weight(), data=ready).train()
+    assert seen == [batch.tolist() for batch in wrap(loader)]
+
+
+def test_a_loader_that_accelerate_has_prepared_is_refused():
+    with pytest.raises(ConfigError, match="before prepare"):
+        regression(data=DataLoaderShard(points(), batch_size=4))
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        data.DataLoader(range(5), 2),
+        data.DataLoader(range(5), 2, shuffle=True, drop_last=True),
+        data.DataLoader(range(5), 2, sampler=[4, 3, 2, 1, 0]),
+        data.DataLoader(range(5), 2, sampler=data.DistributedSampler(range(5), 2, 0)),
+        data.DataLoader(range(5), batch_sampler=[[0, 1], [2, 3], [4]]),
+        data.DataLoader(Chained(range(5)), 2, drop_last=True),
+    ],
+)
+def test_a_loader_is_put_in_order(loader):
+    assert [batch.tolist() for batch in in_order(loader)] == [[0, 1], [2, 3], [4]]
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        data.DataLoader(range(5), 2, sampler=data.SubsetRandomSampler([1, 3])),
+        data.DataLoader(range(5), batch_sampler=[[3, 4], [0, 1, 2]]),
+        Backwards(range(5), 2, shuffle=True),
+    ],
+)
+def test_a_loader_that_cannot_be_put_in_order_is_refused(loader):
+    with pytest.raises(ConfigError, match="Pass the dataset"):
+        in_order(loader)
