@@ -25,9 +25,13 @@ class SavedFields:
 
 
 class PerTrainer(Generic[S]):
-    """One object can sit in a class-level list, and every trainer still starts it afresh."""
+    """A base for callbacks that keep a separate state for each trainer.
+
+    One such object can sit in a class-level list, and every trainer still starts it afresh.
+    """
 
     def new_state(self, trainer: Trainer) -> S:
+        """Override this to make the state with which a trainer starts."""
         raise NotImplementedError
 
     def state_for(self, trainer: Trainer) -> S:

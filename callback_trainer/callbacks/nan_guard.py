@@ -12,15 +12,17 @@ from torch import Tensor
 from ..checkpoint.errors import writing
 from ..config.schema import Count, Positive
 from ..core.markers import Skip, only_watches, priority
-from ..distributed.dtensor import local
 from ..errors import TrainingError
 from ..tensors import map_tensors
 from ..training.trainer import Trainer
 from .base import CHECKED, PerTrainer, SavedFields
+from .model_buffers import running_statistics
 
 
 @dataclasses.dataclass
 class Watch(SavedFields):
+    """One trainer's count of skipped updates, and what `NaNGuard` keeps of the open window."""
+
     in_a_row: int = 0
     batches_kept: int = 0
     _window: list[tuple[Any, list[Tensor]]] = dataclasses.field(default_factory=list)
@@ -47,13 +49,15 @@ class NaNGuard(PerTrainer[Watch]):
     @priority(math.inf)  # last, to keep the batch as the model gets it
     def around_step_callback(self, trainer: Trainer, batch: Any) -> Iterator[None]:
         watch = self.state_for(trainer)
-        self._review_unseen_window(trainer)
+        self._check_after_overflow(trainer)
         if not watch._window:
-            watch._buffers = [buffer.clone() for buffer in _statistics(trainer)]
+            watch._buffers = [
+                buffer.clone() for buffer in running_statistics(trainer.model).values()
+            ]
             watch._skipped_before = trainer.state.skipped_updates
         watch._window.append((batch, []))
         yield
-        self._review_unseen_window(trainer)
+        self._check_after_overflow(trainer)
 
     @only_watches
     def post_backward_callback(self, trainer: Trainer, result: None, loss: Tensor) -> None:
@@ -79,8 +83,8 @@ class NaNGuard(PerTrainer[Watch]):
             self._reject(trainer, "a gradient", [batch for batch, _ in watch._window])
         raise Skip
 
-    def _review_unseen_window(self, trainer: Trainer) -> None:
-        """fp16 drops updates before pre-optimizer-step: routine, unless the loss is NaN."""
+    def _check_after_overflow(self, trainer: Trainer) -> None:
+        """An fp16 overflow skips an update without any event. That counts if the loss was bad."""
         watch = self.state_for(trainer)
         if watch._window and trainer.state.skipped_updates > watch._skipped_before:
             if culprits := self._with_bad_loss(watch):
@@ -93,7 +97,9 @@ class NaNGuard(PerTrainer[Watch]):
     def _reject(self, trainer: Trainer, what: str, batches: list[Any]) -> None:
         watch, step = self.state_for(trainer), trainer.global_step + 1
         if watch._window:
-            for buffer, before in zip(_statistics(trainer), watch._buffers, strict=True):
+            for buffer, before in zip(
+                running_statistics(trainer.model).values(), watch._buffers, strict=True
+            ):
                 buffer.copy_(before)
         watch.in_a_row, watch._window = watch.in_a_row + 1, []
         kept = []
@@ -122,14 +128,8 @@ class NaNGuard(PerTrainer[Watch]):
             )
 
 
-def _statistics(trainer: Trainer) -> list[Tensor]:
-    return [
-        b
-        for name, b in trainer.model.named_buffers()
-        if name.endswith(("running_mean", "running_var"))
-    ]
-
-
 def _own_values(gradient: Tensor) -> Tensor:
     """Asking a sharded tensor for its norm would need the other ranks."""
-    return gradient.coalesce().values() if gradient.is_sparse else local(gradient)
+    if gradient.is_sparse:
+        return gradient.coalesce().values()
+    return gradient.to_local() if hasattr(gradient, "to_local") else gradient

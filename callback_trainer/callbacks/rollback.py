@@ -50,7 +50,7 @@ class Rollback(PerTrainer[RollbackState]):
         if self.state_for(trainer).has_begun or trainer.global_step:
             self._catch_up(trainer)
         else:
-            self._ask_for_snapshot(trainer)  # a resume withdraws this
+            self._ask_for_snapshot(trainer)  # if the run resumes, loading cancels the request
 
     def post_load_callback(self, trainer: Trainer) -> None:
         state = self.state_for(trainer)

@@ -37,6 +37,8 @@ class Retreat:
 
 @dataclasses.dataclass
 class RollbackState:
+    """What `Rollback` knows of one run: its losses, its saved states and its rollbacks."""
+
     losses: LossLevel = dataclasses.field(default_factory=LossLevel)
     calm_step: int = 0
     """The latest step whose logged loss showed no sign of a spike."""
@@ -45,15 +47,16 @@ class RollbackState:
     snapshot_step: int | None = None
     """The step for which this process has asked for a snapshot."""
     has_begun: bool = False
+    """Whether the run has saved or loaded a state, so that rollbacks.jsonl is its own."""
 
     def anchors_before_trouble(self, step: int) -> list[Anchor]:
-        """Oldest first. The first of all counts, since no loss was logged before it."""
+        """Those from before the loss began to rise, oldest first. Failing any, the oldest."""
         gone_back_to = [retreat.back_to for retreat in self.retreats if retreat.back_to <= step]
         bound = max([self.calm_step, *gone_back_to])
         return [anchor for anchor in self.anchors if anchor.step <= bound] or self.anchors[:1]
 
     def add_anchor(self, anchor: Anchor) -> None:
-        """Of those before any trouble, the newest is for going back and one is in reserve."""
+        """Of the anchors from before any rise, two are kept: one to go back to, and a reserve."""
         self.anchors = [*(a for a in self.anchors if a.step < anchor.step), anchor]
         outdated = self.anchors_before_trouble(anchor.step)[:-2]
         self.anchors = self.anchors[len(outdated) :]

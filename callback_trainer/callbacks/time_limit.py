@@ -13,6 +13,8 @@ from .base import CHECKED, PerTrainer
 
 @dataclasses.dataclass
 class Clock:
+    """When one trainer's time is up, by `time.monotonic`."""
+
     deadline: float | None = None
 
 

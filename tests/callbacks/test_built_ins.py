@@ -21,9 +21,11 @@ from support import (
     regression,
     result,
     steps_in,
+    weights,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from transformers import ViTConfig, ViTForImageClassification
 
 from callback_trainer import (
     EMA,
@@ -34,6 +36,7 @@ from callback_trainer import (
     NaNGuard,
     TimeLimit,
     Track,
+    Trainer,
     TrainingError,
 )
 
@@ -121,6 +124,35 @@ def test_mixup_blends_inputs_and_labels_alike():
         regression(Mixup(), data=[(1, 2)]).train()
 
 
+def test_mixup_leaves_a_model_its_own_loss():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    shape = {"image_size": 4, "patch_size": 4, "num_hidden_layers": 1, "num_labels": 5}
+    model, image = ViTForImageClassification(ViTConfig(**sizes, **shape)), torch.randn(3, 4, 4)
+    labels = torch.tensor([0, 2, 2, 4])
+    expected = F.cross_entropy(model(image.expand(4, -1, -1, -1)).logits, labels).item()
+    data = [{"pixel_values": image, "labels": label} for label in labels]
+    state = regression(Mixup(), cls=Trainer, model=model, data=data).train()
+    assert state.log_history[-1]["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_mixup_with_hard_labels_gives_mixups_loss_on_average():
+    class Likelihood(Regression):
+        def loss(self, batch):
+            return F.nll_loss(batch[0] + 0 * self.model(batch[0]), batch[1])
+
+    def job(mixup):
+        data = list(zip(torch.eye(32), range(32), strict=True))
+        settings = {"batch_size": 32, "max_steps": 400, "log_every": 400}
+        return regression(mixup, cls=Likelihood, model=nn.Linear(32, 32), data=data, **settings)
+
+    # For a uniform share s, Mixup's loss is -(s * s + (1 - s) * (1 - s)), which averages -2/3.
+    # One example in 32 is blended with itself, and has the loss -1.
+    loss = job(Mixup(alpha=1, soft_labels=False)).train().log_history[-1]["loss"]
+    assert loss == pytest.approx(-(31 * 2 / 3 + 1) / 32, abs=0.04)
+    with pytest.raises(ConfigError, match="soft_labels=False"):
+        job(Mixup()).train()
+
+
 class Reporting(Linear):
     def eval_step(self, batch):
         return {"w": self.model.w}
@@ -138,6 +170,47 @@ def test_ema_is_evaluated_and_exported_and_training_keeps_its_own_weights():
     )
     assert [record["eval_w"] for record in trainer.train().log_history] == [-0.5, -1.25]
     assert (load_file("run/exports/step-2/model.safetensors")["w"], trainer.model.w) == (-1.25, -2)
+
+
+@pytest.mark.parametrize("warmup", [True, False])
+def test_ema_warms_its_decay_up(warmup):
+    average = 0
+    for n in range(1, 121):
+        decay = min(0.9, max(0.5, (n + 1) / (n + 10))) if warmup else 0.9
+        average = decay * average + (1 - decay) * -n
+        if n == 20:
+            early = average
+    settings = {"eval_data": floats([1]), "eval_every": 20, "log_every": 20}
+    history = linear([10] * 120, EMA(0.9, warmup), cls=Reporting, **settings).train().log_history
+    assert [history[i]["eval_w"] for i in (0, -1)] == pytest.approx([early, average], rel=1e-5)
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_the_average_of_a_spectrally_normalised_layer_is_normalised(norm):
+    def run(*callbacks):
+        torch.manual_seed(0)
+        x = torch.randn(64, 16)
+        data = list(zip(x, x[:, :2] @ torch.randn(2, 16), strict=True))
+        settings = {"data": data, "eval_data": data, "max_steps": 60, "learning_rate": 0.02}
+        trainer = regression(*callbacks, model=norm(nn.Linear(16, 16, bias=False)), **settings)
+        trainer.train()
+        return trainer
+
+    trainer = run(EMA(0.99, warmup=False))
+    largest = torch.linalg.matrix_norm(trainer.predict(torch.eye(16)), 2).item()
+    assert largest == pytest.approx(1, abs=0.01)
+    assert torch.equal(weights(trainer), weights(run()))
+
+
+def test_ema_averages_running_statistics_and_no_other_buffer():
+    model, means = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)), []
+    model.register_buffer("mask", torch.tensor(-math.inf))
+    note = "post-optimizer-step", lambda trainer: means.append(model[0].running_mean.clone())
+    trainer = regression(EMA(0.5), note, model=model)
+    trainer.train()
+    exported = load_file(trainer.export() / "model.safetensors")
+    assert torch.allclose(exported["0.running_mean"], means[0] / 4 + means[1] / 4 + means[2] / 2)
+    assert exported["mask"] == -math.inf and torch.equal(model[0].running_mean, means[2])
 
 
 def test_training_weights_are_back_when_evaluation_raises():
