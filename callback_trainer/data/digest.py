@@ -1,7 +1,6 @@
 """A cheap digest of a column: an array, a list or a table with one row for each entry."""
 
 import copy
-import dataclasses
 import math
 import os
 import sys
@@ -15,6 +14,7 @@ import torch
 
 _MAX_VALUES = 2**18  # about as many numbers or bytes of a column are read
 _MIN_ROWS, _MAX_ROWS = 16, 1024
+_MIN_ENTRIES = 1024  # read from the middle of a long row
 _FILE_BYTES = 4096  # read from each end of a file
 _MAX_DEPTH = 6
 _ROUNDING = 1e-5
@@ -46,9 +46,10 @@ def is_column(value: Any) -> bool:
 
 def digest(column: Any, rows: int) -> Digest:
     """Of the first `rows` rows: all of them if they are small, else evenly spaced ones."""
-    reader = _Reader()
+    is_array = isinstance(column, torch.Tensor | np.ndarray)
+    reader = _Reader(_MAX_VALUES if is_array else max(_MAX_VALUES // max(rows, 1), _MIN_ENTRIES))
     reader.add(rows)
-    if isinstance(column, torch.Tensor | np.ndarray):
+    if is_array:
         reader.add(column[:rows])
     elif rows:
         reader.add(_rows_at(column, [0]))
@@ -78,9 +79,10 @@ def _rows_at(column: Any, positions: list[int]) -> list[Any]:
 
 
 class _Reader:
-    """Sums up plain values of any nesting. Other objects count for nothing."""
+    """A running digest of values of any nesting, with at most `entries` from each array."""
 
-    def __init__(self) -> None:
+    def __init__(self, entries: int) -> None:
+        self._entries = entries
         self.values = 0
         self._checksum = 0
         self._floats: list[Any] = [np.zeros(0)]
@@ -89,6 +91,7 @@ class _Reader:
         # arcsinh keeps a column of large numbers from hiding a change among small ones.
         floats = np.arcsinh(np.nan_to_num(np.concatenate(self._floats, dtype=np.float64), nan=-1.5))
         weights = np.random.RandomState(0).uniform(-1, 1, len(floats))
+        weights += np.copysign(0.5, weights)
         return [self._checksum, float((floats * weights).sum()), math.sqrt((floats**2).sum())]
 
     def add(self, value: Any, depth: int = 0) -> None:
@@ -100,14 +103,12 @@ class _Reader:
             self._add_bytes(value[:_MAX_VALUES])
         elif isinstance(value, int | None):
             self._add_bytes(repr(value).encode())
-        elif depth < _MAX_DEPTH:
+        elif depth < _MAX_DEPTH and self.values < 4 * _MAX_VALUES:
             self._add_container(value, depth + 1)
 
     def _add_container(self, value: Any, depth: int) -> None:
-        if dataclasses.is_dataclass(value):
-            value = {
-                field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
-            }
+        if not isinstance(value, Mapping | list | tuple) and not callable(value):
+            value = getattr(value, "__dict__", None)
         if isinstance(value, Mapping):
             value = [value[key] for key in sorted(k for k in value if isinstance(k, str))]
         if not isinstance(value, list | tuple):
@@ -128,8 +129,8 @@ class _Reader:
                 return
             array = array.detach().dequantize() if array.is_quantized else array.detach()
         self._add_bytes(repr(tuple(array.shape)).encode())
-        if math.prod(array.shape) > _MAX_VALUES:
-            array = _sample(array)
+        if math.prod(array.shape) > self._entries:
+            array = _sample(array, self._entries)
         if isinstance(array, torch.Tensor):
             array = array.cpu()
             array = (array.double() if array.is_floating_point() else array).numpy(force=True)
@@ -159,11 +160,12 @@ class _Reader:
         self.values += len(data) + 1
 
 
-def _sample(array: Any) -> Any:
-    """Evenly spaced rows, and of very long rows evenly spaced entries."""
+def _sample(array: Any, limit: int) -> Any:
+    """Evenly spaced rows. Of a long one, a run of entries, which is one read from a disk."""
     row_size = math.prod(array.shape[1:])
-    rows = _spread(len(array), min(max(_MAX_VALUES // row_size, _MIN_ROWS), _MAX_ROWS))
-    if array.ndim == 1 or len(rows) * row_size <= _MAX_VALUES:
+    width = min(row_size, _MIN_ENTRIES)
+    rows = _spread(len(array), min(limit // width, _MAX_ROWS))
+    if width == row_size:
         return array[rows]
-    entries = np.unravel_index(_spread(row_size, _MAX_VALUES // len(rows)), array.shape[1:])
-    return array[(rows[:, None], *entries)]
+    middle = np.arange(width) + (row_size - width) // 2
+    return array[(rows[:, None], *np.unravel_index(middle, array.shape[1:]))]

@@ -21,7 +21,8 @@ from .loaders import PlainIterable
 
 Fingerprint = dict[str, Any]
 """`size` in examples, the digest that the dataset `stated`, the digests of its `columns` and its
-numeric `settings` by name, the number of `processes`, and whether it is `sharded` over them."""
+`settings` by name, the loader's `batching`, the number of `processes`, and whether it is `sharded`
+over them."""
 
 _MAX_FIELDS = 32  # a longer list or dict is taken for rows, not for a group of columns
 _MAX_DEPTH = 6
@@ -44,6 +45,7 @@ def take_fingerprint(loader: DataLoader[Any], rows: int | None = None) -> Finger
         "stated": contents.stated,
         "columns": contents.columns,
         "settings": contents.settings if is_batched else {},
+        "batching": [loader.batch_size, loader.num_workers],
     }
 
 
@@ -67,7 +69,9 @@ def difference(then: Fingerprint, now: Fingerprint) -> str | None:
     for name, old in then["columns"].items():
         if not same_digest(old, now["columns"].get(name, old)):
             return "has other examples" + ("" if name == "data" else f" (in {name})")
-    for name, old in then["settings"].items():
+    # A setting may be the batch size, or the number of workers or processes.
+    is_laid_out_alike = all(then.get(key) == now.get(key) for key in ("batching", "processes"))
+    for name, old in then["settings"].items() if is_laid_out_alike else ():
         if now["settings"].get(name, old) != old:
             return f"had {name} = {old}, and has {now['settings'][name]}"
     # The same columns may have been put into another kind of dataset.
@@ -132,12 +136,18 @@ class _Contents:
         for path, dataset in datasets.items():
             self.add(path, dataset)
         for key, value in _arguments(data).items():
-            if key not in attributes:
-                continue
-            if isinstance(value, int | float) and not (self._rows and value == self.size):
-                self.settings[f"{name}.{key}"] = repr(value)
-            elif isinstance(value, str | PurePath) and os.path.isfile(value):
-                self.columns[f"{name}.{key}"] = digest([os.path.abspath(value)], 1)
+            # Beside stored examples, a seed is for augmentation, and may be new at each start.
+            is_seed = key.endswith("seed") and (columns or datasets)
+            if key in attributes and not is_seed and key != "device":
+                self._add_setting(f"{name}.{key}", value)
+
+    def _add_setting(self, name: str, value: Any) -> None:
+        if isinstance(value, str | PurePath) and os.path.isfile(value):
+            self.columns[name] = digest([os.path.abspath(value)], 1)
+        elif isinstance(value, str) and value.isidentifier() and not os.path.exists(value):
+            self.settings[name] = repr(value)
+        elif isinstance(value, int | float) and not (self._rows and value == self.size):
+            self.settings[name] = repr(value)
 
 
 def _attributes(data: Any) -> dict[str, Any]:
@@ -148,7 +158,7 @@ def _attributes(data: Any) -> dict[str, Any]:
     if type(data) in (zip, type(iter([])), type(iter(()))):
         return {"source": data.__reduce__()[1]}  # what it goes through, as pickle is told
     of_class = {key: value for key, value in vars(type(data)).items() if not key.startswith("_")}
-    attributes = of_class | getattr(data, "__dict__", {})
+    attributes = _enclosed(data) | of_class | getattr(data, "__dict__", {})
     if isinstance(data, DataLoader):
         return {"dataset": data.dataset}
     has_state = isinstance(data, Dataset) and hasattr(type(data), "state_dict")
@@ -157,6 +167,16 @@ def _attributes(data: Any) -> dict[str, Any]:
         saved = state if isinstance(state, dict) else {}
         return {key: value for key, value in attributes.items() if key.lstrip("_") not in saved}
     return attributes
+
+
+def _enclosed(data: Any) -> dict[str, Any]:
+    """The arrays and datasets that a class takes from the function in which it was defined."""
+    found: dict[str, Any] = {}
+    for name in ("__getitem__", "__iter__"):
+        method = getattr(type(data), name, None)
+        if inspect.isfunction(method) and method.__closure__:
+            found |= inspect.getclosurevars(method).nonlocals
+    return {k: v for k, v in found.items() if isinstance(v, Tensor | np.ndarray | Dataset)}
 
 
 def _arguments(data: Any) -> dict[str, Any]:
@@ -176,7 +196,9 @@ def _flatten(name: str, fields: dict[Any, Any], size: int | None) -> Iterator[tu
     for key, value in fields.items():
         path = f"{name}.{key}"
         is_small = type(value) in (dict, list, tuple) and len(value) <= _MAX_FIELDS
-        if not is_small or path.count(".") > 2 * _MAX_DEPTH:
+        if type(value) is dict and len(value) == size and len(value) > _MAX_FIELDS:
+            yield path, list(value.values())
+        elif not is_small or path.count(".") > 2 * _MAX_DEPTH:
             yield path, value
         elif type(value) is dict:
             yield from _flatten(path, {k: v for k, v in value.items() if type(k) is str}, size)

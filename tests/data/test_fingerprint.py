@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -61,6 +62,25 @@ class Stream(td.IterableDataset):
         return {"order": self.order}
 
 
+class Chosen(Held):
+    def __init__(self, target, seed, batch_size=8):
+        super().__init__(0)
+        self.target, self.seed, self.batch_size = target, seed, batch_size
+
+
+def enclosing(fold):
+    y = targets(fold)
+
+    class Enclosed(td.Dataset):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return y[index]
+
+    return Enclosed()
+
+
 def generate(rows):
     yield from rows
 
@@ -82,6 +102,10 @@ KINDS = {
     "held": Held,
     "computed": Computed,
     "stated": Stated,
+    "chosen": lambda fold: Chosen("xy"[fold], random.SystemRandom().random()),
+    "enclosed": enclosing,
+    "objects": lambda fold: [SimpleNamespace(y=y) for y in targets(fold)],
+    "images": lambda fold: [torch.full((3, 200, 200), fold + 0.5)] * 5000,
     "subset": lambda fold: td.Subset(pairs(), range(fold, 64, 2)),
     "concatenated": lambda fold: td.ConcatDataset([pairs(), Held(fold)]),
     "sampler": lambda fold: td.DataLoader(pairs(), 4, sampler=td.SubsetRandomSampler([fold, 5])),
@@ -116,6 +140,11 @@ def test_batching_rounding_and_the_container_do_not_count():
     assert difference(first, fingerprint(torch.nextafter(X, X + 1))) is None
     assert difference(first, fingerprint(td.TensorDataset(X))) is None
     assert difference(first, fingerprint(td.TensorDataset(-X))) is not None
+
+
+def test_a_setting_may_follow_the_batch_size():
+    prints = [fingerprint(Chosen("x", 0, size), batch_size=size) for size in (4, 8)]
+    assert difference(*prints) is None
 
 
 def test_files_count_by_their_content_wherever_they_lie(tmp_path):
