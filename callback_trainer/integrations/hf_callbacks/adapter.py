@@ -25,21 +25,21 @@ def _bridge(trainer: Trainer) -> Bridge:
     return _bridges[trainer]
 
 
-def _for_all(method: Callable[..., None]) -> Callable[..., None]:
-    """The first adapter serves every transformers callback, each event in turn for all of them."""
+def _once_for_all(method: Callable[..., None]) -> Callable[..., None]:
+    """Run a method only in the first adapter, which fires each event for all the callbacks."""
 
     @functools.wraps(method)
-    def lead(self: "TransformersAdapter", trainer: Trainer, *args: Any) -> None:
+    def in_first_adapter(self: "TransformersAdapter", trainer: Trainer, *args: Any) -> None:
         callbacks = _their_callbacks(trainer)
         is_first = bool(callbacks) and callbacks[0] is self.callback
         if is_first and (trainer.is_running or "init" in method.__name__):
             _bridge(trainer).callbacks = callbacks
             method(self, trainer, *args)
 
-    return lead
+    return in_first_adapter
 
 
-class _Saved:
+class _CallbackState:
     """A callback's exportable attributes, with the `TrainerState` that they refer to."""
 
     def __init__(self, callback: Any, bridge: Bridge | None) -> None:
@@ -60,22 +60,24 @@ class _Saved:
 
 
 class TransformersAdapter:
+    """One of our callbacks that stands for one of transformers', and fires its events."""
+
     def __init__(self, callback: Any) -> None:
         self.callback = callback
 
-    def state_for(self, trainer: Trainer) -> _Saved:
+    def state_for(self, trainer: Trainer) -> _CallbackState:
         is_first = _their_callbacks(trainer)[0] is self.callback
-        return _Saved(self.callback, _bridge(trainer) if is_first else None)
+        return _CallbackState(self.callback, _bridge(trainer) if is_first else None)
 
-    @_for_all
+    @_once_for_all
     def post_init_callback(self, trainer: Trainer) -> None:
         _bridge(trainer).fire("on_init_end")
 
-    @_for_all
+    @_once_for_all
     def pre_train_callback(self, trainer: Trainer) -> None:
         _bridge(trainer).has_begun = _bridge(trainer).epoch_is_open = False
 
-    @_for_all
+    @_once_for_all
     def pre_epoch_callback(self, trainer: Trainer) -> None:
         bridge = _bridge(trainer)
         bridge.begin()
@@ -83,23 +85,23 @@ class TransformersAdapter:
         bridge.epoch_is_open = True
         bridge.fire("on_epoch_begin")
 
-    @_for_all
+    @_once_for_all
     def pre_step_callback(self, trainer: Trainer) -> None:
         bridge = _bridge(trainer)
         if bridge.window != _windows_closed(trainer):
             bridge.window, bridge.due, bridge.cancelled = _windows_closed(trainer), set(), set()
             bridge.fire("on_step_begin")
 
-    @_for_all
+    @_once_for_all
     def post_step_callback(self, trainer: Trainer) -> None:
         if _bridge(trainer).window == _windows_closed(trainer) and not trainer.closes_window:
             _bridge(trainer).fire("on_substep_end")
 
-    @_for_all
+    @_once_for_all
     def pre_optimizer_step_callback(self, trainer: Trainer) -> None:
         _bridge(trainer).fire("on_pre_optimizer_step")
 
-    @_for_all
+    @_once_for_all
     def post_optimizer_step_callback(self, trainer: Trainer) -> None:
         bridge = _bridge(trainer)
         bridge.fire("on_optimizer_step")
@@ -110,47 +112,47 @@ class TransformersAdapter:
         control = trainer.control
         bridge.due |= {a for a in ("log", "evaluate", "save") if getattr(control, f"should_{a}")}
 
-    @_for_all
+    @_once_for_all
     def pre_log_callback(self, trainer: Trainer) -> None:
         _before(trainer, "log")
 
-    @_for_all
+    @_once_for_all
     def post_log_callback(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         _bridge(trainer).log(metrics)
 
-    @_for_all
+    @_once_for_all
     def pre_evaluate_callback(self, trainer: Trainer) -> None:
         _before(trainer, "evaluate")
 
-    @_for_all
+    @_once_for_all
     def post_eval_step_callback(self, trainer: Trainer) -> None:
         _bridge(trainer).fire("on_prediction_step")
 
-    @_for_all
+    @_once_for_all
     def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         bridge = _bridge(trainer)
         bridge.log(metrics)
-        if trainer.control.serving == "evaluate":  # others must not use up their patience
+        if trainer.control.serving == "evaluate":  # an evaluation by a callback must not count
             bridge.fire("on_evaluate", metrics=metrics)
             bridge.note_best(metrics)
 
-    @_for_all
+    @_once_for_all
     def pre_save_callback(self, trainer: Trainer) -> None:
         _before(trainer, "save")
 
-    @_for_all
+    @_once_for_all
     def post_save_callback(self, trainer: Trainer) -> None:
         _bridge(trainer).fire("on_save")
         if trainer.control.epoch_is_over:
             _bridge(trainer).end_epoch()
 
-    @_for_all
+    @_once_for_all
     def post_epoch_callback(self, trainer: Trainer) -> None:
-        # We save an epoch's last update after post-epoch; they do so before on_epoch_end.
+        # We save an epoch's last update after post-epoch, but transformers before on_epoch_end.
         if "save" not in _bridge(trainer).due:
             _bridge(trainer).end_epoch()
 
-    @_for_all
+    @_once_for_all
     def post_train_callback(self, trainer: Trainer) -> None:
         bridge = _bridge(trainer)
         bridge.end_epoch()
@@ -164,12 +166,13 @@ def _windows_closed(trainer: Trainer) -> int:
 
 
 def _before(trainer: Trainer, action: str) -> None:
+    """Skip a log, evaluation or save whose flag a transformers callback has cleared."""
     bridge = _bridge(trainer)
     bridge.begin()
     if action in bridge.cancelled:
         bridge.cancelled.remove(action)
         raise Skip
-    # What is due by the epoch, they serve after on_epoch_end.
+    # transformers logs, evaluates and saves by the epoch after on_epoch_end.
     if action not in bridge.due and "save" not in bridge.due and trainer.control.epoch_is_over:
         bridge.end_epoch()
     bridge.due.discard(action)

@@ -1,4 +1,4 @@
-"""Playing transformers' Trainer for its callbacks: arguments, state, control and events."""
+"""What transformers' callbacks expect of their Trainer: arguments, state, control and events."""
 
 import math
 import os
@@ -26,7 +26,7 @@ _SAVED = ("best_metric", "best_global_step", "log_history", "epoch")
 
 
 class Bridge:
-    """One for each trainer, shared by its transformers callbacks as a `CallbackHandler` is."""
+    """The arguments, state and control that a trainer's transformers callbacks share."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = weakref.proxy(trainer)
@@ -40,10 +40,11 @@ class Bridge:
         self.control = transformers.TrainerControl()
         self.has_begun = self.epoch_is_open = False
         self.window = -1
-        """The window for which `on_step_begin` has fired."""
+        """The accumulation window for which `on_step_begin` has fired."""
         self.due: set[str] = set()
-        """What the latest update is to be followed by, and has not been yet."""
+        """Which of "log", "evaluate" and "save" are still to follow the latest update."""
         self.cancelled: set[str] = set()
+        """Those that were due, and whose flag a callback has cleared."""
 
     def fire(self, event: str, **more: Any) -> None:
         trainer = self._trainer
