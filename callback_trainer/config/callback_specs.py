@@ -11,6 +11,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from ..core.errors import UserError, suggest
 from ..core.names import KINDS, canonical
+from .credentials import hide_in_urls, redact
 from .errors import ConfigError, explain
 from .imports import anchored, import_object
 from .registry import find_callback
@@ -30,7 +31,7 @@ def normalise_spec(spec: Any, folder: Path) -> Spec:
             return {name: anchored(value, folder)}
         if value is None or isinstance(value, Mapping):
             return {anchored(str(name), folder): dict(value or {})}
-    shown = repr(spec)
+    shown = hide_in_urls(repr(spec))
     if isinstance(spec, Mapping):  # only its names, since the values may be credentials
         shown = "{" + ", ".join(f"{name!r}: ..." for name in spec) + "}"
     raise ValueError(
@@ -58,7 +59,7 @@ def build_callback(spec: Spec) -> Any:
     except UserError:
         raise
     except ValueError as error:
-        raise ConfigError(f"{target.__name__}: {error}") from error
+        raise ConfigError(f"{target.__name__}: {redact(str(error))}") from None
 
 
 def _checked_arguments(cls: type, arguments: Mapping[str, Any]) -> dict[str, Any]:

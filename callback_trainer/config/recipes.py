@@ -2,15 +2,17 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 
 from ..core.errors import suggest
+from .credentials import HIDDEN, hide_in_urls
 from .errors import ConfigError, explain
 from .imports import anchored
 from .registry import BUILT_IN_TRAINERS, find_trainer
@@ -21,10 +23,13 @@ from .yaml_files import parse_yaml, read_yaml
 Config = TypeVar("Config", bound=TrainerConfig)
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _BASE_TRAINER = "callback_trainer:Trainer"
+_TEXT_TYPES = {str, Path, SecretStr, type(None)}
 
 
 @dataclass
 class Recipe:
+    """A trainer's name and settings as they were written, with the line of each key for errors."""
+
     values: dict[str, Any]
     overrides: dict[str, str]
     path: Path | None
@@ -35,7 +40,9 @@ class Recipe:
         """`overrides` are `key=value` strings, as on the command line."""
         for text in overrides:
             if not text.partition("=")[0] or "=" not in text:
-                raise ConfigError(f"{text!r} is no setting. Write key=value, without spaces.")
+                raise ConfigError(
+                    f"{hide_in_urls(text)!r} is no setting. Write key=value, without spaces."
+                )
         pairs = dict(text.split("=", 1) for text in overrides)
         if isinstance(source, Mapping):
             return cls(dict(source), pairs, None, {})
@@ -71,13 +78,10 @@ class Recipe:
     def config(self, cls: type[Config]) -> Config:
         values = dict(self.values)
         for dotted, text in self.overrides.items():
-            key, _, inner = dotted.replace("-", "_").partition(".")
-            is_text = key in cls.model_fields and cls.types_of(key) <= {str, Path, type(None)}
-            value = text if is_text and text != "null" else parse_yaml(text, dotted)[0]
-            outer = values.get(key)
-            values[key] = (
-                {**(outer if isinstance(outer, dict) else {}), inner: value} if inner else value
-            )
+            key, *inner = dotted.split(".")
+            key = key.replace("-", "_")
+            is_text = key in cls.model_fields and cls.types_of(key) <= _TEXT_TYPES
+            values[key] = _overridden(values.get(key), inner, text, dotted, is_text)
         values.pop("trainer", None)
         try:
             return cls.model_validate(values, context={key: self._folder(key) for key in values})
@@ -92,6 +96,34 @@ class Recipe:
 
     def _locate(self, key: str) -> str:
         return f"{self.path}, line {self.lines[key]}: " if self._in_file(key) else ""
+
+
+def _overridden(old: Any, names: list[str], text: str, dotted: str, is_text: bool) -> Any:
+    """`old` with `text` as the value that `names` lead to. In a list, a name picks its entry."""
+    if not names:
+        was_hidden = isinstance(old, str) and HIDDEN in old  # a password need not be valid YAML
+        return text if (is_text or was_hidden) and text != "null" else parse_yaml(text, dotted)[0]
+    if isinstance(old, list):
+        entries = [{entry: None} if isinstance(entry, str) else entry for entry in old]
+        found = [n for n, entry in enumerate(entries) if _entry_named(entry, names[0])]
+        if names[0].isdecimal() and int(names[0]) < len(old):
+            found, names = [int(names[0])], names[1:]
+        if len(found) != 1:
+            raise ConfigError(
+                f"{dotted}: that list has {len(found)} entries named {names[0]}. Name one by its "
+                "place, counted from 0, or give the whole list."
+            )
+        changed = _overridden(entries[found[0]], names, text, dotted, is_text)
+        return [*old[: found[0]], changed, *old[found[0] + 1 :]]
+    outer = old if isinstance(old, dict) else {}
+    name = _entry_named(outer, names[0]) or names[0].replace("-", "_")
+    return outer | {name: _overridden(outer.get(name), names[1:], text, dotted, is_text)}
+
+
+def _entry_named(entry: Any, name: str) -> Any:
+    """The key of a mapping that is `name`, or an import path that ends in it."""
+    keys = entry if isinstance(entry, dict) else ()
+    return next((key for key in keys if re.split("[:.]", str(key))[-1] == name), None)
 
 
 def config_class_of(trainer_class: type) -> type[TrainerConfig]:

@@ -20,6 +20,8 @@ _FLOAT = re.compile(
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML reader that refuses repeated keys, and documents that are too deep or too large."""
+
     # PyYAML's own rules read `1e-4` as text, `no` as false, `010` as 8 and `12:30` as 750.
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
@@ -62,7 +64,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text that this reader, or any other, would take for something else."""
+    """A YAML writer that quotes text which any reader would take for a number or a flag."""
 
 
 for _name, _pattern in {

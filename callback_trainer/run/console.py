@@ -14,6 +14,7 @@ from loguru import logger
 from tqdm import tqdm
 
 from ..checkpoint.errors import writing
+from ..config.credentials import redact
 from ..core.errors import one_line, printable
 
 _NOT_SHOWN = ("step", "epoch", "samples_per_second", "peak_memory_mb")
@@ -42,11 +43,13 @@ def _discard_output() -> None:
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
+    """A progress bar that other output erases, and that survives a closed terminal."""
+
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
         with _printing():
             drawn = super().display(msg, pos)
-            # Anyone may print next, through streams that they took long ago. Leave an erase in
-            # each buffer, unflushed: it reaches the terminal just ahead of their line.
+            # Other code prints without knowing of the bar. An "erase line" waits unflushed in
+            # each stream's buffer, so that it reaches the terminal just ahead of their text.
             for stream in (sys.stdout, sys.stderr) if msg is None else ():
                 buffer = getattr(stream, "buffer", None)
                 if isinstance(buffer, io.BufferedWriter) and stream.isatty():
@@ -55,7 +58,10 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 class Console:
-    """Routine lines come from the main process alone."""
+    """What a process says to people: on the terminal, in train.log and as a progress bar.
+
+    Routine lines come from the main process alone. Secrets are hidden in every line.
+    """
 
     def __init__(self, is_main: bool, progress: bool) -> None:
         self._is_main, self._progress = is_main, progress and is_main
@@ -69,7 +75,7 @@ class Console:
         """Routine lines reach the terminal only with `progress`."""
         if routine and not self._is_main:
             return
-        message = printable(str(message))
+        message = printable(redact(str(message)))
         shown = (self._progress or not routine) and sys.stderr is not None
         if not self._through_loguru(message, level) and shown:
             prefix = "" if level == "INFO" else f"{level.capitalize()}: "
@@ -79,14 +85,14 @@ class Console:
 
     def _through_loguru(self, message: str, level: str) -> bool:
         """After `logger.enable("callback_trainer")`, the user's sinks take the terminal's place."""
-        taken: list[str] = []
+        taken: list[str] = []  # loguru evaluates a lazy argument only if it logs the message
         logger.opt(lazy=True, depth=2).log(level, "{}", lambda: taken.append(message) or message)  # type: ignore[func-returns-value]
         return bool(taken)
 
     def write(self, message: str, level: str) -> None:
         """To train.log alone."""
         # Further lines are indented, so that none can pass for an entry of its own.
-        message = printable(message).replace("\n", "\n    ")
+        message = printable(redact(message)).replace("\n", "\n    ")
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level:<7} {message}\n"
         if self._file is None:
             self._unwritten = [*self._unwritten[-999:], line]

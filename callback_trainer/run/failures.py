@@ -1,7 +1,7 @@
 """Telling every process of a job about the first error on any of them.
 
-The word goes through the run folder, because a process that is stuck, or waits in a
-collective, would not get it any other way.
+The error goes through a file in the run folder, because no message would reach a process that is
+stuck or waits in a collective.
 """
 
 import contextlib
@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from ..config.credentials import redact
 
 Failure = dict[str, Any]
 _POLL_SECONDS = 0.5
@@ -27,7 +29,14 @@ def describe(error: BaseException, rank: int) -> Failure:
     }
 
 
+def redacted(failure: Failure) -> Failure:
+    """The failure as it may be written down: an error can quote a secret."""
+    return {key: redact(text) if isinstance(text, str) else text for key, text in failure.items()}
+
+
 class FailureRelay:
+    """The file that holds the first failure of a job, which any process may write or read."""
+
     def __init__(self, run: Path) -> None:
         self._file = run / ".failure.json"
 
@@ -38,13 +47,16 @@ class FailureRelay:
         """The job's first failure. `own` becomes that if there has been none."""
         if own is not None:
             with contextlib.suppress(OSError), self._file.open("x", encoding="utf-8") as file:
-                file.write(json.dumps(own))
+                file.write(json.dumps(redacted(own)))
         with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads(self._file.read_bytes()))
+            first = dict(json.loads(self._file.read_bytes()))
+            if own is not None and first.get("message") == redact(own["message"]):
+                first["message"] = own["message"]  # so that the caller knows it for its own
+            return first
         return own
 
     @contextlib.contextmanager
-    def watched(self, last_words: Callable[[Failure], None]) -> Iterator[None]:
+    def watched(self, report: Callable[[Failure], None]) -> Iterator[None]:
         """End this process if another has failed and this one does not notice in time."""
         done = threading.Event()
 
@@ -52,7 +64,7 @@ class FailureRelay:
             while not done.wait(_POLL_SECONDS):
                 if (failure := self.first()) and not done.wait(_GRACE_SECONDS):
                     try:
-                        last_words(failure)
+                        report(failure)
                     finally:
                         os._exit(1)
 

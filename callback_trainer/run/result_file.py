@@ -14,6 +14,7 @@ from ..checkpoint.errors import CheckpointError
 from ..checkpoint.folders import FOLDERS, own_manifest, saved_folders
 from ..config.run_files import HEARTBEAT_SECONDS, LOG, METRICS, RESULT, replace_text
 from .checkpoints import relative_to_run
+from .failures import redacted
 
 
 class Standing(NamedTuple):
@@ -27,6 +28,8 @@ class Standing(NamedTuple):
 
 
 class ResultFile:
+    """The writer of a run's train_result.json, for one call of `train()`."""
+
     def __init__(self, run: Path, standing: Callable[[], Standing]) -> None:
         self._run, self._standing = run, standing
         self._lock, self._stop = threading.Lock(), threading.Event()
@@ -35,12 +38,18 @@ class ResultFile:
         )
         self._described: dict[Path, dict[str, Any] | None] = {}
         self._fields: dict[str, Any] = {}
-        self._had_result = bool(self._read())
+        self._had_result = os.path.exists(run / RESULT)
 
     def _read(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-            return dict(json.loads((self._run / RESULT).read_bytes()))
-        return {}
+        file = self._run / RESULT
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, RecursionError):
+            return {}
+        except OSError as error:  # it may name the only checkpoint, so do not go on without it
+            raise CheckpointError(
+                f"Cannot read {file}: {error.strerror}. Try again when it can be read."
+            ) from error
 
     def redirected_checkpoint(self) -> Path | None:
         """Where the last `train()` in this folder saved last, which a callback may have chosen."""
@@ -51,7 +60,7 @@ class ResultFile:
     def start(
         self, total_steps: int | None, metric_for_best: str | None, resumed: Path | None
     ) -> None:
-        """Also when the run has gone back to an earlier checkpoint."""
+        """Say that the run is running, at its start or after it has gone back to a checkpoint."""
         self._described = {}
         self._fields = {
             "total_steps": total_steps,
@@ -76,7 +85,7 @@ class ResultFile:
         self._stop.set()
         # A run that never began leaves the record of the one before it alone.
         if self._fields or not self._had_result:
-            self.update(status=status, error=error)
+            self.update(status=status, error=error and redacted(error))
         if self._thread.is_alive():
             self._thread.join()
 

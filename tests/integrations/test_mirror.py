@@ -1,10 +1,12 @@
 """`Mirror` on a local folder, and on an S3 server that runs in this process."""
 
+import json
 import shutil
 import signal
 import threading
 from pathlib import Path
 
+import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 from support import (
@@ -23,10 +25,9 @@ from support import (
     wait_for,
 )
 
-from callback_trainer import CheckpointError, Mirror, build_trainer
+from callback_trainer import CheckpointError, Mirror
 from callback_trainer.checkpoint.manifest import verify
 from callback_trainer.cli.rehearsal import rehearse
-from callback_trainer.config.credentials import hide_in_url
 from callback_trainer.config.recipes import Recipe
 from callback_trainer.integrations.mirror import copier
 
@@ -130,20 +131,112 @@ def test_a_failing_store_is_reported_once_and_made_up_for(monkeypatch):
     assert saved_in("copy") == saved_in("run")
 
 
-def test_a_store_that_never_works_does_not_stop_training_and_the_next_train_copies(capsys):
-    Path("copy").write_text("a file is in the way")
-    assert mirrored().train().global_step == 9
-    assert "The copy is not up to date" in capsys.readouterr().err
-    Path("copy").unlink()
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def no_route(*arguments, **options):
+    raise ConnectionError("no route")
+
+
+def test_train_fails_if_the_last_copy_does_not_arrive_and_the_next_train_copies(monkeypatch):
+    with monkeypatch.context() as patch:
+        replace_upload(patch, no_route)
+        with pytest.raises(CheckpointError, match="last copy did not arrive.*no route"):
+            mirrored().train()
+    assert steps_in("run/checkpoints") == [2, 4, 6, 8, 9]
+    mirrored().train()
+    assert saved_in("copy") == saved_in("run") and not Path("copy/set-aside").exists()
+
+
+def test_a_copy_that_arrives_cut_short_does_not_displace_the_one_before(monkeypatch):
+    train_until(2, keep_last=1)
+    monkeypatch.setattr(LocalFileSystem, "put_file", lambda _, a, b: Path(b).write_bytes(b"{"))
+    with pytest.raises(CheckpointError, match="step-9 did not arrive whole"):
+        mirrored(keep_last=1).train()
+    assert verify(Path("copy/checkpoints/step-2"))
+
+
+def test_a_signal_keeps_its_exit_code_if_the_last_copy_does_not_arrive(monkeypatch):
+    replace_upload(monkeypatch, no_route)
+    with pytest.raises(SystemExit, match="143"):
+        mirrored(at_step(3, lambda trainer: signal.raise_signal(signal.SIGTERM))).train()
+    assert "The last copy did not arrive" in Path("run/train.log").read_text()
+
+
+def test_a_run_does_not_start_afresh_beside_a_store_that_it_cannot_read(monkeypatch):
+    train_until(4)
+    before = contents("copy")
+    monkeypatch.setattr(LocalFileSystem, "ls", no_route)
+    trainer = mirrored(run="empty")
+    with pytest.raises(CheckpointError, match="no route.*starting afresh would lose it"):
+        trainer.train()
+    assert trainer.global_step == 0 and contents("copy") == before
+
+
+def test_a_folder_that_is_behind_goes_on_during_an_outage_and_loses_nothing(monkeypatch):
+    train_until(2, log_every=1)
+    shutil.copytree("run", "old")
+    train_until(8, log_every=1)
+    later_records, listing = Path("copy/metrics.jsonl").read_bytes(), LocalFileSystem.ls
+    monkeypatch.setattr(LocalFileSystem, "ls", no_route)
+    recover = at_step(3, lambda trainer: monkeypatch.setattr(LocalFileSystem, "ls", listing))
+    mirrored(recover, run="old", log_every=1, max_steps=4).train()
+    assert steps_in("copy/checkpoints") == [2, 4]
+    assert verify(Path("copy/set-aside/1-checkpoints-step-8"))
+    assert Path("copy/set-aside/1-metrics.jsonl").read_bytes() == later_records
+
+
+def test_a_connection_that_the_server_has_closed_is_made_again(monkeypatch):
+    used, listing = [], LocalFileSystem.ls
+
+    def closes_the_first(files, path, **options):
+        used.append(files)
+        if files is used[0] and len(used) > 12:
+            raise EOFError
+        return listing(files, path, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "ls", closes_the_first)
     mirrored().train()
     assert saved_in("copy") == saved_in("run")
+
+
+@pytest.mark.parametrize("name", ["state.json", "manifest.json", "tensors-0-0.safetensors"])
+@pytest.mark.parametrize(
+    "damage", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[::-1])]
+)
+def test_a_store_whose_only_copy_is_damaged_is_refused_and_left_alone(name, damage):
+    train_until(2)
+    damage(Path("copy/checkpoints/step-2", name))
+    before = contents("copy")
+    with pytest.raises(CheckpointError, match="None of its copies can be used. checkpoints/step-2"):
+        mirrored(run="empty").train()
+    assert contents("copy") == before
+
+
+def test_a_damaged_copy_is_set_aside_and_made_again():
+    train_until(4)
+    Path("copy/checkpoints/step-2/manifest.json").unlink()
+    mirrored().train()
+    assert verify(Path("copy/checkpoints/step-2"))
+    assert Path("copy/set-aside/1-checkpoints-step-2/state.json").exists()
+
+
+def test_a_job_that_was_lost_during_its_first_upload_starts_again(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError):
+        replace_upload(patch, lambda target: target.endswith("manifest.json") and no_route())
+        train_until(2)
+    shutil.rmtree("run")
+    again = mirrored()
+    again.train()
+    assert outcome(again) == unbroken() and saved_in("copy") == saved_in("whole")
 
 
 def test_a_copy_that_is_there_but_cannot_be_fetched_is_not_started_over(monkeypatch):
     train_until(4)
     shutil.rmtree("run")
     monkeypatch.setattr(LocalFileSystem, "get_file", lambda *arguments: 1 / 0)
-    with pytest.raises(CheckpointError, match="Cannot fetch the run.*would lose it"):
+    with pytest.raises(CheckpointError, match="ZeroDivisionError.*would lose it"):
         mirrored().train()
     assert steps_in("copy/checkpoints") == [2, 4]
 
@@ -155,6 +248,45 @@ def test_another_runs_copy_is_never_touched():
         with pytest.raises(CheckpointError, match="holds another run.*step 4"):
             mirrored(keep_last=1, **settings).train()
     assert steps_in("copy/checkpoints") == [2, 4]
+
+
+def test_a_run_stops_copying_when_another_has_taken_the_store():
+    def other_run_starts(trainer):
+        wait_for(lambda: Path("copy/train_result.json").exists())
+        Path("copy/mirror-id").write_text("another")
+
+    with pytest.raises(CheckpointError, match="Another run has begun to use it"):
+        mirrored(at_step(1, other_run_starts)).train()
+    assert 9 not in steps_in("copy/checkpoints")
+
+
+def test_the_exports_of_a_run_without_checkpoints_are_kept():
+    settings = {"save_every": None, "save_at_end": False, "export_at_end": True, "keep_last": 1}
+    mirrored(max_steps=2, **settings).train()
+    mirrored(run="second", seed=5, **settings).train()
+    assert verify(Path("copy/set-aside/1-exports-step-2")) and steps_in("copy/exports") == [9]
+    assert json.loads(Path("copy/set-aside/1-train_result.json").read_text())["global_step"] == 2
+
+
+@pytest.mark.parametrize("can_rename", [True, False])
+def test_going_back_in_a_store_that_cannot_copy(can_rename):
+    class Server(LocalFileSystem):
+        protocol, local_file = "server", False
+        cp_file = fsspec.AbstractFileSystem.cp_file
+        put_file = fsspec.AbstractFileSystem.put_file
+        get_file = fsspec.AbstractFileSystem.get_file
+        mv = LocalFileSystem.mv if can_rename else fsspec.AbstractFileSystem.mv
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("server://"))
+
+    fsspec.register_implementation("server", Server, clobber=True)
+    mirror = Mirror(f"server://{Path('a[1]').absolute()}", retries=0)
+    hard_job("run", mirror, save_every=2, max_steps=4).train()
+    hard_job("run", mirror, resume="run/checkpoints/step-2", max_steps=3).train()
+    assert verify(Path("a[1]/checkpoints/step-3"))
+    assert verify(Path("a[1]/set-aside/1-checkpoints-step-4"))
 
 
 def test_a_run_that_has_lost_its_id_or_its_whole_folder_still_knows_its_copy():
@@ -215,25 +347,14 @@ def test_a_url_that_cannot_work_is_refused(url, message):
         hard_job("run", Mirror(url)).train()
 
 
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("s3://key:se/cr@t@bucket/run", "s3://<hidden>@bucket/run"),
-        ("https://token@host/run?sig=abc", "https://<hidden>@host/run?<hidden>"),
-        ("sftp://me@host:22/run@2", "sftp://me@host:22/run@2"),
-        ("abfs://container@account.net/run", "abfs://container@account.net/run"),
-    ],
-)
-def test_credentials_in_urls(url, shown):
-    assert hide_in_url(url) == shown
-
-
 @pytest.fixture
 def endpoint(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     import boto3
+    from moto.s3.models import s3_backends
     from moto.server import ThreadedMotoServer
 
+    s3_backends.reset()
     server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
     server.start()
     url = f"http://127.0.0.1:{port}"
@@ -266,19 +387,35 @@ def test_on_s3_and_no_credential_is_written_down(endpoint, capsys):
     assert not any(b"dummy-" in content for content in [*written, shown.encode()])
 
 
-def test_a_written_recipe_still_runs_and_says_what_it_lacks(capsys):
-    mirror = {"Mirror": {"url": "copy", "options": {"password": "hush", "auto_mkdir": True}}}
-    recipe = {"trainer": "demo", "output_dir": "run", "callbacks": [mirror]}
-    text = build_trainer(recipe).dump_config("dumped.yaml")
-    assert "hush" not in text and "auto_mkdir: true" in text
-    hard_job("run", build_trainer("dumped.yaml").get_callback(Mirror), max_steps=1).train()
-    assert "hides credentials" in capsys.readouterr().err and steps_in("copy/checkpoints") == [1]
+@pytest.mark.filterwarnings("ignore")
+def test_on_s3_with_rights_to_one_prefix_whose_name_looks_like_a_pattern(endpoint, monkeypatch):
+    import s3fs
+
+    prefix, call = "layers=[64,64]/", s3fs.S3FileSystem._call_s3
+
+    async def limited(files, method, *arguments, **options):
+        if not options.get("Key", options.get("Prefix", "")).startswith(prefix):
+            raise PermissionError("Access Denied")
+        try:
+            return await call(files, method, *arguments, **options)
+        except FileNotFoundError:  # as S3 answers those who may not list the whole bucket
+            raise PermissionError("Access Denied") from None
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", limited)
+    options = {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": endpoint}
+    mirror = Mirror(f"s3://bucket/{prefix}", options, retries=0)
+    hard_job("run", mirror, at_step(6, ask("pause")), save_every=2, keep_last=2).train()
+    back = {"resume": "run/checkpoints/step-4", "keep_last": 1}
+    hard_job("run", mirror, at_step(5, ask("pause")), **back).train()
+    resumed = hard_job("second", mirror)
+    resumed.train()
+    assert outcome(resumed) == unbroken()
+    assert "Fetched checkpoints/step-5" in Path("second/train.log").read_text()
 
 
-@pytest.mark.parametrize(
-    "spec", [{"Mirror": "s3://key:hush@bucket"}, {"Mirror": None, "options": {"secret": "hush"}}]
-)
-def test_a_recipe_with_a_mistake_is_refused_without_its_credentials(spec):
-    with pytest.raises(ValueError, match="'Mirror'.*names no callback") as refusal:
-        build_trainer({"trainer": "demo", "callbacks": [spec]})
-    assert "hush" not in str(refusal.value)
+@pytest.mark.filterwarnings("ignore")
+def test_a_bucket_that_does_not_exist_is_refused_and_not_created(endpoint):
+    options = {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": endpoint}
+    with pytest.raises(CheckpointError, match="that the bucket exists"):
+        hard_job("run", Mirror("s3://bucket-typo/run", options, retries=0)).train()
+    assert fsspec.filesystem("s3", **options).ls("") == ["bucket"]

@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from .sync import AnotherRun, Synchroniser, Wanted
+from ...core.errors import UserError
+from .claim import AnotherRun
+from .upload import Uploader, Wanted
 
 _LONGEST_PAUSE_SECONDS = 60.0
 _REMINDER_SECONDS = 600.0
@@ -16,10 +18,10 @@ def pause_after(failures: int) -> float:
 
 
 class Copier:
-    """Works towards the latest `Wanted`. Requests that pile up are served in one round."""
+    """A thread that works towards the latest `Wanted`. Requests that pile up make one round."""
 
     def __init__(
-        self, connect: Callable[[], Synchroniser], report: Callable[[str, str], None], retries: int
+        self, connect: Callable[[], Uploader], report: Callable[[str, str], None], retries: int
     ) -> None:
         self._connect, self._report, self._retries = connect, report, retries
         self._changed = threading.Condition()
@@ -27,6 +29,7 @@ class Copier:
         self._back_to: list[int] = []
         self._closing = False
         self._failures, self._reported_at = 0, -math.inf
+        self._last_error: Exception | None = None
         self._thread = threading.Thread(
             target=self._work, name="callback-trainer-mirror", daemon=True
         )
@@ -41,13 +44,14 @@ class Copier:
             if not self._failures:  # a failing store keeps its pause
                 self._changed.notify()
 
-    def close(self, wait: bool) -> None:
-        """The thread ends once it has served the last request, or has run out of retries."""
+    def close(self, wait: bool) -> Exception | None:
+        """End the thread after the last request. Gives the error, if it has run out of retries."""
         with self._changed:
             self._closing = True
             self._changed.notify()
         if wait:
             self._thread.join()
+        return self._last_error
 
     def _work(self) -> None:
         last_tries = 0
@@ -62,11 +66,7 @@ class Copier:
             except Exception as error:  # each store has errors of its own
                 last_tries += closing
                 if last_tries > self._retries or (closing and isinstance(error, AnotherRun)):
-                    self._report(
-                        f"The copy is not up to date: {cause_of(error)} Keep the run folder, and "
-                        "train again there to complete the copy.",
-                        "WARNING",
-                    )
+                    self._last_error = error
                     return
                 self._note_failure(error)
                 with self._changed:
@@ -74,12 +74,12 @@ class Copier:
                         self._changed.wait(pause_after(last_tries or self._failures))
 
     def _copy(self, wanted: Wanted, back_to: list[int]) -> None:
-        synchroniser = self._connect()
+        uploader = self._connect()
         if back_to:
-            synchroniser.go_back(min(back_to))
+            uploader.go_back(min(back_to))
             with self._changed:
                 del self._back_to[: len(back_to)]
-        synchroniser.copy(wanted)
+        uploader.copy(wanted)
         if self._failures:
             self._report("The store works again.", "INFO")
         with self._changed:
@@ -95,4 +95,5 @@ class Copier:
 
 
 def cause_of(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).rstrip('.')}."
+    kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+    return f"{kind}{str(error).rstrip('.')}."
