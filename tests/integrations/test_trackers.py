@@ -6,13 +6,15 @@ import math
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from accelerate import tracking
 from support import at_step, floats, linear
 
-from callback_trainer import Track
+from callback_trainer import ConfigError, Track
+from callback_trainer.integrations.trackers import outbox
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the trackers' own deprecations
 
@@ -55,6 +57,72 @@ def test_a_registered_tracker_gets_each_number_of_the_history_once(notebook):
 
 
 @pytest.fixture
+def service(monkeypatch):
+    """A tracker that raises `error` while that is set."""
+
+    class Service(tracking.GeneralTracker):
+        name, requires_logging_directory, tracker = "service", False, None
+        error, seconds, tries, steps = None, 0, [], []
+
+        def __init__(self, project):
+            self.answer()
+
+        def answer(self):
+            self.tries.append(self.error)
+            if self.error:
+                time.sleep(self.seconds)
+                raise self.error
+
+        def log(self, values, step):
+            self.answer()
+            self.steps.extend([step] if "loss" in values else [])
+
+        def finish(self):
+            self.answer()
+
+    monkeypatch.setitem(tracking.LOGGER_TYPE_TO_CLASS, "service", Service)
+    return Service
+
+
+def failing(service, error, step):
+    return at_step(step, lambda trainer: setattr(service, "error", error))
+
+
+@pytest.mark.parametrize("error", [ConnectionError("no route"), RuntimeError("busy")])
+def test_a_tracker_gets_what_it_missed_while_it_failed(service, error, capsys):
+    job("service", failing(service, error, 2), failing(service, None, 4), max_steps=5).train()
+    assert sorted(service.steps) == [1, 2, 3, 4, 5]
+    shown = capsys.readouterr().err
+    assert shown.count("Track: service failed") == 1 and "lacks" not in shown
+
+
+def test_a_tracker_that_is_down_at_the_start_is_started_later(service):
+    service.error = ConnectionError("no route")
+    job("service", failing(service, None, 3), max_steps=4).train()
+    assert service.steps == [1, 2, 3, 4]
+
+
+def test_a_tracker_that_hangs_to_the_end_is_left_alone_and_reported(service, monkeypatch, capsys):
+    monkeypatch.setattr(outbox, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(outbox, "_PAUSE_FACTOR", 1e6)
+    service.seconds = 0.01
+    trainer = job("service", failing(service, TimeoutError("slow"), 2), max_steps=6)
+    assert trainer.train().global_step == 6
+    assert len(list(filter(None, service.tries))) == 3  # at step 2, at the end, and to finish
+    assert "lacks values of steps 2 to 6: TimeoutError: slow" in capsys.readouterr().err
+
+
+def test_a_wrong_set_up_is_refused_before_training_but_never_a_resumed_run(service):
+    service.error = RuntimeError("not logged in")
+    trainer = job("service")
+    with pytest.raises(ConfigError, match="cannot start service: RuntimeError: not logged in"):
+        trainer.train()
+    assert trainer.global_step == 0
+    linear([1] * 9, output_dir="run", save_at_end=True, max_steps=1).train()
+    assert job("service").train().global_step == 2
+
+
+@pytest.fixture
 def mlflow(monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -76,6 +144,15 @@ def test_a_resumed_run_goes_on_with_its_mlflow_run_and_a_branch_gets_its_own(mlf
     assert (run.data.params["max_steps"], run.data.tags["resumed.max_steps"]) == ("2", "4")
     job("mlflow", max_steps=5, output_dir="branch", resume="run/checkpoints/step-2").train()
     assert len(runs_in(mlflow)) == 2
+
+
+def test_names_that_mlflow_refuses_arrive_under_plainer_ones(mlflow):
+    numbers = {"acc@1": 1.0, "a+": 2.0, "a*": 3.0, "../up": 4.0, "kept/as is": 5.0}
+    job("mlflow", ("post-log", lambda trainer, metrics: metrics | numbers)).train()
+    (run,) = runs_in(mlflow)
+    for value, name in enumerate(["acc_at_1", "a_", "a__", "___up", "kept/as is"], 1):
+        history = mlflow.MlflowClient().get_metric_history(run.info.run_id, name)
+        assert [(metric.step, metric.value) for metric in history] == [(1, value), (2, value)]
 
 
 def test_a_lost_mlflow_run_does_not_prevent_a_resume(mlflow, capsys):

@@ -6,15 +6,16 @@ import functools
 import itertools
 import json
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from accelerate import tracking
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from ...callbacks.base import CHECKED, PerTrainer
-from ...checkpoint.errors import writing
+from ...config.credentials import hidden_places, hide, redact, remember
 from ...config.errors import ConfigError
 from ...config.imports import import_extra
 from ...config.run_files import TRACKERS, replace_text
@@ -23,6 +24,7 @@ from ...core.markers import priority
 from ...metrics.records import plain_values
 from ...training.control import Ending
 from ...training.trainer import Trainer
+from .outbox import Outbox, is_outage
 from .runs import RUNS, Outcome, TrackerRun
 
 _OUTCOMES: dict[str, Outcome] = {
@@ -33,19 +35,23 @@ _OUTCOMES: dict[str, Outcome] = {
 
 
 @dataclasses.dataclass
-class Connections:
-    runs: list[TrackerRun] | None = None
+class TrackState:
+    """What a `Track` keeps for one trainer."""
+
+    outboxes: list[Outbox] | None = None
+    """One for each tracker, on the main process and while `train()` runs."""
     step: int = 0
     """The latest step for which something was sent."""
     sent: set[str] = dataclasses.field(default_factory=set)
     """The names that were sent for that step."""
 
 
-@dataclass(config=CHECKED, eq=False)
-class Track(PerTrainer[Connections]):
-    """Sends logs and evaluations to `trackers`, from the main process.
+@dataclass(config=ConfigDict(**CHECKED, hide_input_in_errors=True), eq=False)
+class Track(PerTrainer[TrackState]):
+    """A callback that sends logs and evaluations to `trackers`, from the main process.
 
-    A resumed run goes on with its wandb or mlflow run, which also shows how it ended.
+    A resumed run goes on with its wandb or mlflow run, which also shows how it ended. A tracker
+    that fails never ends the training, and gets what it has missed when it works again.
     """
 
     trackers: str | list[str] = "tensorboard"
@@ -63,9 +69,14 @@ class Track(PerTrainer[Connections]):
             raise ConfigError(
                 f"Track has options for {unused[0]!r}, which is not among its trackers."
             )
+        if places := hidden_places(self.options):
+            raise ConfigError(f"Track: {places[0]} was hidden when it was written. Give it again.")
+        remember(self.options)
+        # The fields appear in `repr` and in recipes.
+        self._options, self.options = self.options, hide(self.options)
 
-    def new_state(self, trainer: Trainer) -> Connections:
-        return Connections()
+    def new_state(self, trainer: Trainer) -> TrackState:
+        return TrackState()
 
     def pre_epoch_callback(self, trainer: Trainer) -> None:
         self._connect(trainer)
@@ -75,9 +86,9 @@ class Track(PerTrainer[Connections]):
 
     def post_load_callback(self, trainer: Trainer) -> None:
         state = self.state_for(trainer)
-        if state.runs and trainer.control.is_training:
-            for run in state.runs:
-                run.went_back(trainer.global_step)
+        if state.outboxes and trainer.control.is_training:
+            for outbox in state.outboxes:
+                outbox.went_back(trainer.global_step)
             self._start_from_here(trainer)
 
     @priority(100)  # after callbacks that add metrics
@@ -96,7 +107,7 @@ class Track(PerTrainer[Connections]):
     def _catch_up(self, trainer: Trainer, before: float = math.inf) -> None:
         """Numbers that are recorded between updates reach the history without a log event."""
         state = self.state_for(trainer)
-        newest_first = reversed(trainer.state.log_history if state.runs else [])
+        newest_first = reversed(trainer.state.log_history if state.outboxes else [])
         recent = list(itertools.takewhile(lambda r: r["step"] >= state.step, newest_first))
         for record in reversed(recent):
             sent = state.sent if record["step"] == state.step else set()
@@ -109,49 +120,69 @@ class Track(PerTrainer[Connections]):
         state.step = trainer.global_step
         state.sent = set(last) if last and last["step"] == state.step > 0 else set()
 
-    def _connect(self, trainer: Trainer) -> list[TrackerRun]:
+    def _connect(self, trainer: Trainer) -> list[Outbox]:
         """On first use, since only then is it known which step the run goes on from."""
         state = self.state_for(trainer)
-        if state.runs is None and trainer.is_running and trainer.rank == 0:
-            state.runs = []
+        if state.outboxes is None and trainer.is_running and trainer.rank == 0:
+            state.outboxes = []
             trainer.control.call_at_end(functools.partial(self._finish, trainer))
             self._start_from_here(trainer)
-            settings = trainer.config.model_dump(mode="json", fallback=repr)
             for name in self.trackers:
-                state.runs.append(self._start(name, trainer))
-                state.runs[-1].store_settings(
-                    {k: v for k, v in settings.items() if isinstance(v, int | float | str)}
-                )
-        return state.runs or []
+                state.outboxes.append(self._open(name, trainer))
+        return state.outboxes or []
+
+    def _open(self, name: str, trainer: Trainer) -> Outbox:
+        """A wrong set-up is refused here, before the first update. An outage is not."""
+        settings = trainer.config.model_dump(mode="json", fallback=repr)
+        outbox = Outbox(
+            functools.partial(self._start, name, trainer, trainer.global_step),
+            {k: v for k, v in settings.items() if isinstance(v, int | float | str)},
+            lambda message: trainer.report(f"Track: {name} {message}", "WARNING"),
+        )
+        since = time.monotonic()
+        try:
+            outbox.open()
+        except Exception as error:
+            # A resumed run has had its set-up accepted before, unless its arguments have changed.
+            is_wrong = not trainer.global_step or isinstance(error, TypeError | ValueError)
+            if is_wrong and not is_outage(error):
+                raise ConfigError(
+                    f"Track cannot start {name}: {type(error).__name__}: "
+                    f"{redact(str(error)).rstrip('.')}. Check its options and its login."
+                ) from None
+            outbox.note_failure(error, since)
+        return outbox
 
     def _finish(self, trainer: Trainer, ending: Ending) -> None:
         state = self.state_for(trainer)
-        with contextlib.ExitStack() as endings:  # all of them, even if one fails
-            endings.callback(setattr, state, "runs", None)
-            for run in state.runs or ():
-                endings.callback(run.finish, _OUTCOMES.get(ending.status, "finished"))
-            self._catch_up(trainer)
+        self._catch_up(trainer)
+        outboxes, state.outboxes = state.outboxes, None
+        for outbox in outboxes or ():
+            outbox.close(_OUTCOMES.get(ending.status, "finished"))
 
-    def _start(self, name: str, trainer: Trainer) -> TrackerRun:
+    def _start(self, name: str, trainer: Trainer, step: int) -> TrackerRun:
         # The ids belong to the folder and not to a checkpoint, which can start another run.
         file, key = trainer.run_folder / TRACKERS, f"{name}/{self.project or ''}"
         ids: dict[str, str] = {}
-        with contextlib.suppress(OSError, ValueError, AttributeError):
+        with contextlib.suppress(FileNotFoundError, ValueError, AttributeError):
             ids = {k: v for k, v in json.loads(file.read_bytes()).items() if isinstance(v, str)}
-        earlier_id = ids.get(key) if trainer.global_step else None
+        earlier_id = ids.get(key) if step else None
         run = RUNS.get(tracking.LOGGER_TYPE_TO_CLASS[name], TrackerRun)(
             name,
             self.project,
-            self.options.get(name, {}),
+            self._options.get(name, {}),
             trainer.run_folder,
-            trainer.global_step,
+            step,
             earlier_id,
         )
         if run.id is not None:
             if earlier_id not in (None, run.id):
                 trainer.report(f"Track: {name} run {run.id} takes over from {earlier_id}.")
-            with writing(file):
+            try:
                 replace_text(file, json.dumps(ids | {key: run.id}))
+            except OSError as error:  # the tracker's run has begun, and must not begin twice
+                message = f"Track cannot write {file} ({error.strerror}), so a resumed run will "
+                trainer.report(f"{message}have a {name} run of its own.", "WARNING")
         return run
 
 
@@ -166,10 +197,10 @@ def _check_available(name: str) -> None:
         raise ConfigError(f"The tracker {name} is not installed. Run: pip install {name}")
 
 
-def _send(state: Connections, record: Mapping[str, Any], step: int) -> None:
+def _send(state: TrackState, record: Mapping[str, Any], step: int) -> None:
     if step != state.step:
         state.step, state.sent = step, set()
     state.sent.update(record)
-    if values := {name: value for name, value in record.items() if name != "step"}:
-        for run in state.runs or ():
-            run.log(values, step)
+    values = {k: redact(v) if isinstance(v, str) else v for k, v in record.items() if k != "step"}
+    for outbox in state.outboxes if state.outboxes and values else ():
+        outbox.send(values, step)

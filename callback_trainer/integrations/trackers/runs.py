@@ -10,7 +10,7 @@ Outcome = Literal["finished", "interrupted", "failed"]
 
 
 class TrackerRun:
-    """Any of accelerate's trackers. `earlier_id` is that of the run to go on with at `step`."""
+    """A run in any of accelerate's trackers. `earlier_id` names the one to go on with at `step`."""
 
     def __init__(
         self,
@@ -53,6 +53,8 @@ class TrackerRun:
 
 
 class TensorBoardRun(TrackerRun):
+    """A TensorBoard log, in which the steps that the run has abandoned are hidden."""
+
     def _defaults(
         self, options: Mapping[str, Any], step: int, earlier_id: str | None
     ) -> dict[str, Any]:
@@ -66,6 +68,8 @@ class TensorBoardRun(TrackerRun):
 
 
 class WandbRun(TrackerRun):
+    """A wandb run, which a resumed run goes on with."""
+
     def _defaults(
         self, options: Mapping[str, Any], step: int, earlier_id: str | None
     ) -> dict[str, Any]:
@@ -91,6 +95,8 @@ class WandbRun(TrackerRun):
 
 
 class MLflowRun(TrackerRun):
+    """An mlflow run, which a resumed run goes on with unless it has been deleted."""
+
     def _defaults(
         self, options: Mapping[str, Any], step: int, earlier_id: str | None
     ) -> dict[str, Any]:
