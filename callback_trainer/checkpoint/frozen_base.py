@@ -1,6 +1,5 @@
-"""The frozen model under peft's adapters, of which a checkpoint holds only fingerprints."""
+"""The frozen model under peft's adapters, of which a checkpoint holds only checksums."""
 
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.comm import Ranks
-from ..distributed.dtensor import as_bytes, is_sharded, local, whole_in_slices
+from ..distributed.dtensor import local
+from .checksums import own_checksum, whole_checksums
 from .errors import CheckpointError
-from .sparse import is_sparse, sparse_parts
+from .serialization import stored_shape
+from .stored import stored_checkpoint
 
 
 def base_keys(model: nn.Module, rebuilt: bool) -> list[str]:
@@ -20,12 +21,9 @@ def base_keys(model: nn.Module, rebuilt: bool) -> list[str]:
     `rebuilt` says that the trainer built the model, from its seed. Of a model that was built
     elsewhere, only the pretrained part is sure to come out the same.
     """
-    adapters = [c for m in model.modules() for c in getattr(m, "peft_config", {}).values()]
-    # PiSSA and its kin rewrite the base with a decomposition, whose bits depend on the machine.
-    starts = {getattr(config, "init_lora_weights", True) for config in adapters}
-    if not adapters or not starts <= {True, False, "gaussian", "eva", "orthogonal"}:
+    if not _adapter_configs(model) or start_rewrites_base(model):
         return []
-    sources = [model] if rebuilt else _pretrained_parts(model)
+    sources = [model] if rebuilt else pretrained_parts(model)
     provided = {id(module) for source in sources for module in source.modules()}
     modules = dict(model.named_modules(remove_duplicate=False))
     keys = []
@@ -38,7 +36,17 @@ def base_keys(model: nn.Module, rebuilt: bool) -> list[str]:
     return keys
 
 
-def _pretrained_parts(model: nn.Module) -> list[nn.Module]:
+def _adapter_configs(model: nn.Module) -> list[Any]:
+    return [c for module in model.modules() for c in getattr(module, "peft_config", {}).values()]
+
+
+def start_rewrites_base(model: nn.Module) -> bool:
+    """PiSSA and its kin move a decomposition, whose bits depend on the machine, out of the base."""
+    starts = {getattr(config, "init_lora_weights", True) for config in _adapter_configs(model)}
+    return not starts <= {True, False, "gaussian", "eva", "orthogonal"}
+
+
+def pretrained_parts(model: nn.Module) -> list[nn.Module]:
     """The backbones that `from_pretrained` loaded. A new head on top starts at random."""
     parts = []
     for module in model.modules():
@@ -53,50 +61,36 @@ def _is_frozen(key: str, value: Any, owner: nn.Module) -> bool:
     name = key.rpartition(".")[2]
     if name == "_extra_state":
         return False
-    if name in owner._buffers:
+    if name in dict(owner.named_buffers(recurse=False)):
         # Running statistics move without gradients. Integer matrices are quantised weights.
         return value.dim() > 1 and not value.is_floating_point()
     return not getattr(value, "requires_grad", False)
 
 
-def fingerprint(value: Any) -> str:
-    """Of the whole value, however it is sharded. For a sharded one, every rank must call this."""
-    return f"{_crc(value):08x}"
+def stored_weight_shapes(run_folder: Path, resume: Any) -> dict[str, tuple[int, ...]] | None:
+    """The model's tensors in the checkpoint that a run will resume from; `None` for a new run.
 
-
-def _crc(value: Any) -> int:
-    if isinstance(value, tuple | list):
-        return zlib.crc32(repr([_crc(part) for part in value]).encode())
-    if not isinstance(value, Tensor):
-        return zlib.crc32(repr(value).encode())
-    if hasattr(value, "__tensor_flatten__") and not is_sharded(value):
-        # A wrapper around packed values and their scales.
-        return _crc([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    if value.is_quantized:
-        return _crc(value.dequantize())
-    if is_sparse(value):
-        return _crc(list(sparse_parts(value).values()))
-    crc = _crc(f"{value.dtype} {list(value.shape)}")
-    for rows in whole_in_slices(value):
-        crc = zlib.crc32(as_bytes(rows.cpu()).numpy().data, crc)
-    return crc
+    For a callback that adds parts to the model, and must add those that the run began with.
+    """
+    checkpoint = stored_checkpoint(run_folder, resume)
+    if checkpoint is None:
+        return None
+    stored = checkpoint.shared["model"].items()
+    return {name: stored_shape(value, checkpoint.shape) or () for name, value in stored}
 
 
 class FrozenBase:
-    """Knows the base as it was built, and so which of its tensors a checkpoint can leave out."""
+    """A record of the base as it was built, which says what a checkpoint can leave out."""
 
     def __init__(self, base: Mapping[str, Any], ranks: Ranks) -> None:
         self._ranks = ranks
-        self._built = {name: fingerprint(value) for name, value in base.items()}
-        self._built_shards = {
-            name: fingerprint(local(value)) if is_sharded(value) else self._built[name]
-            for name, value in base.items()
-        }
+        self._built_shards = {name: own_checksum(value) for name, value in base.items()}
+        self._built = whole_checksums(base, self._built_shards, ranks)
         self._never_trained = {n: v for n, v in base.items() if isinstance(v, nn.Parameter)}
         self._originals: dict[str, Tensor] = {}
 
     def unchanged(self, state: Mapping[str, Any]) -> dict[str, str]:
-        """The fingerprints of what is still as it was built, on every rank."""
+        """The checksums of what is still as it was built, on every rank."""
         if not self._built:
             return {}
         # By content, since an edit through `.data` leaves no other trace.
@@ -105,7 +99,7 @@ class FrozenBase:
         return {name: found for name, found in self._built.items() if name not in changed}
 
     def _is_as_built(self, name: str, value: Any) -> bool:
-        return fingerprint(local(value)) == self._built_shards[name]
+        return own_checksum(value) == self._built_shards[name]
 
     def keep_unfrozen(self) -> None:
         """Copy what is about to be trained for the first time: earlier checkpoints lack it."""
@@ -119,7 +113,10 @@ class FrozenBase:
 
     def check(self, saved: Mapping[str, str], state: Mapping[str, Any], folder: Path) -> None:
         """Refuse a checkpoint whose base this model neither has nor can get back."""
-        differing = [name for name in saved if fingerprint(state[name]) != saved[name]]
+        values = {name: state[name] for name in saved}
+        own = {name: own_checksum(value) for name, value in values.items()}
+        present = whole_checksums(values, own, self._ranks)
+        differing = [name for name in saved if present[name] != saved[name]]
         if foreign := [name for name in differing if self._built.get(name) != saved[name]]:
             raise CheckpointError(
                 f"{folder} holds adapters for another base model: {len(foreign)} of {len(saved)} "

@@ -1,4 +1,4 @@
-"""`check RECIPE`: a short rehearsal, a resume, and what differs between the two."""
+"""`check RECIPE`: a short rehearsal, compared with a resumed one and with its own export."""
 
 import argparse
 import multiprocessing
@@ -7,7 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from ..config.recipes import Recipe, config_class_of
-from .rehearsal import Rehearsal, rehearse
+from .rehearsal import SAMPLE, Rehearsal, rehearse, scratch_trainer
+from .round_trip import export_problem
 
 
 def check(arguments: argparse.Namespace) -> int:
@@ -22,12 +23,27 @@ def check(arguments: argparse.Namespace) -> int:
                 return 1
             if len(parts) == 1:
                 print("ok:", ", ".join(f"{n} x {stage}" for stage, n in parts[0].stages.items()))
-    problems = _problems(*parts)
-    print(
-        "\n".join(f"FAILED: {problem}" for problem in problems)
-        or "ok: a resume gives the same weights and state"
+        resumes = _report(_problems(*parts), "a resume gives the same weights and state")
+        exports = _check_export(recipe, Path(scratch))
+    return int(not (resumes and exports))
+
+
+def _report(problems: list[str], success: str) -> bool:
+    print("\n".join(f"FAILED: {problem}" for problem in problems) or f"ok: {success}")
+    return not problems
+
+
+def _check_export(recipe: Recipe, scratch: Path) -> bool:
+    """In this process, which has trained nothing."""
+    sample = scratch / "whole" / SAMPLE
+    if not sample.exists():
+        print("not compared: the export, which needs a model called as a whole, in safetensors")
+        return True
+    problem = export_problem(
+        sample, lambda: scratch_trainer(recipe, scratch / "fresh").unwrapped_model
     )
-    return int(bool(problems))
+    success = "the export, loaded afresh, gives the trainer's outputs"
+    return _report([problem] if problem else [], success)
 
 
 def _in_new_process(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:

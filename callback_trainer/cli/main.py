@@ -17,6 +17,7 @@ _COMMANDS = {
     "status": ("status:show_status", "say how a run is doing"),
     "plot": ("inspect_runs:plot", "draw the curves of one run or several"),
     "check": ("check:check", "rehearse a recipe, with a resume, in a scratch folder"),
+    "merge": ("merge:merge", "write the plain model that an export of adapters stands for"),
     "compare": ("inspect_runs:compare", "find the first tensor that differs between two runs"),
 }
 
@@ -60,6 +61,17 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("--atol", type=float, default=1e-5, help="default: %(default)s")
     compare.add_argument("--rtol", type=float, default=1e-3, help="default: %(default)s")
     compare.add_argument("--verbose", action="store_true", help="list every difference")
+    merge = commands["merge"]
+    merge.add_argument("export", metavar="EXPORT", help="a folder of adapters")
+    merge.add_argument("destination", metavar="DESTINATION", help="a new folder")
+    merge.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: float32, which keeps all of the tuning",
+    )
+    merge.add_argument(
+        "--trust-remote-code", action="store_true", help="run code that comes with the base model"
+    )
     commands["status"].add_argument("run", metavar="RUN", help="a run's folder")
     return parser
 

@@ -17,7 +17,9 @@ from ..config.devices import DeviceChoice, parse_device
 from ..config.recipes import Recipe, config_class_of
 from ..config.registry import find_callback
 from ..core.markers import Skip, priority
+from .round_trip import SampleRecorder
 
+SAMPLE = "sample.pickle"
 _MIDDLE, _END, _EVAL_BATCHES = 2, 4, 4
 _OWN = {
     "config",
@@ -37,7 +39,7 @@ _OWN = {
 
 @dataclass
 class Rehearsal:
-    """A callback, and what it saw: digests of state at three points."""
+    """A callback that keeps a run short, and takes digests of its state at three points."""
 
     pause: bool
     crash: str = ""
@@ -76,7 +78,8 @@ class Rehearsal:
         self.stages[kind] += 1
 
 
-def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
+def scratch_trainer(recipe: Recipe, folder: Path) -> Any:
+    """The recipe's trainer, on one device and with `folder` as its run folder."""
     cls = recipe.trainer_class()
     config = recipe.config(config_class_of(cls))
     kind, indices = parse_device(config.device)
@@ -86,7 +89,12 @@ def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
         "progress": False,
         "device": str(DeviceChoice(kind, indices[:1])),
     }
-    trainer = cls(config.model_copy(update=scratch))
+    return cls(config.model_copy(update=scratch))
+
+
+def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
+    """Train to the end, or with `pause` to the middle. In a used folder, this resumes."""
+    trainer = scratch_trainer(recipe, folder)
     config = trainer.config
     if (trainer.total_steps or 0) < _END:
         config.epochs, config.max_steps = None, _END
@@ -100,6 +108,7 @@ def rehearse(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
     config.save_at_end = True
     rehearsal = Rehearsal(pause)
     trainer.add_callback(rehearsal)
+    trainer.add_callback(SampleRecorder(folder / SAMPLE))
     # Whatever the run asks for, nothing is saved outside the scratch folder.
     for stage in ("save", "snapshot", "export"):
         trainer.add_callback(f"pre-{stage}", _confined(folder, stage), priority=math.inf)
@@ -151,7 +160,7 @@ def _holders(trainer: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
         if inspect.isfunction(holder):
             reachable = inspect.getclosurevars(holder)
             yield holder.__name__, {**reachable.globals, **reachable.nonlocals}
-        elif holder is not trainer and not isinstance(holder, Rehearsal):
+        elif holder is not trainer and not isinstance(holder, Rehearsal | SampleRecorder):
             yield type(holder).__name__, getattr(holder, "__dict__", {})
 
 

@@ -1,5 +1,8 @@
 """Putting the weights of an export back into a model."""
 
+import json
+import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +12,27 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..checkpoint.errors import CheckpointError
-from ..checkpoint.names import plain_name
+from ..checkpoint.frozen_base import start_rewrites_base
+from ..checkpoint.model_state import model_state
+from ..checkpoint.names import plain_modules, plain_name
 from ..checkpoint.sparse import is_sparse
 from ..config.imports import import_extra
 from ..core.errors import first_few
 from ..distributed.dtensor import is_sharded
+from .adapters import ADAPTER_CONFIG
 
 
 def load_exported_weights(model: Any, path: Path) -> None:
     """`path` is a folder of safetensors files, or one such file."""
     saved = _read(path)
-    if (path / "adapter_config.json").exists():
+    if (path / ADAPTER_CONFIG).exists():
         _load_adapters(model, saved, path)
         return
+    if hasattr(type(model), "get_base_model") and not saved.keys() & model_state(model).keys():
+        raise CheckpointError(
+            f"{path} holds a whole model, and this one has adapters. Build the model from that "
+            "folder: in a recipe, name it as `model`."
+        )
     ours = model.state_dict(keep_vars=True)
     if _problems(ours, saved) and (path / "config.json").exists() and hasattr(model, "config"):
         # transformers renames some models' tensors on their way to the disk, and back.
@@ -97,9 +108,35 @@ def _load_adapters(model: Any, saved: dict[str, Tensor], path: Path) -> None:
     if not hasattr(model, "peft_config"):
         raise CheckpointError(f"{path} holds adapters, and this model has none. Add LoRA first.")
     peft = import_extra("peft", "hf")
-    with_embeddings = any("embed" in name and "lora_" not in name for name in saved)
     ours = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    extra = saved.keys() - ours.keys() if with_embeddings else set()
-    _refuse(_problems(ours, {name: saved[name] for name in saved.keys() - extra}), path)
+    # Beside the adapters, it may hold tensors of the base. It must, if the base was rewritten.
+    state, needs_base = model_state(model), start_rewrites_base(model)
+    ours |= {n: t for n, t in state.items() if n in saved or (needs_base and ".base_layer." in n)}
+    unplaced = {name for name in saved.keys() - ours.keys() if ".token_adapter." in name}
+    _refuse(_problems(ours, {name: saved[name] for name in saved.keys() - unplaced}), path)
+    saved = _rescaled(model, saved, json.loads((path / ADAPTER_CONFIG).read_bytes()))
     given = {name: _like(ours.get(name), value) for name, value in saved.items()}
     peft.set_peft_model_state_dict(model, given)
+
+
+def _rescaled(model: Any, saved: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
+    """LoRA's second matrices, times what makes up for another `alpha` in this model."""
+    layers, scaled = plain_modules(model), {}
+    for name, value in saved.items():
+        found = re.fullmatch(r"(.*)\.lora_(B\.weight|B\.bias|embedding_B)", name)
+        if found and config["peft_type"] == "LORA":
+            layer: Any = layers.get(found[1]) or layers[found[1].removeprefix("base_model.model.")]
+            adapter = layer.active_adapters[0]
+            target = found[1].removeprefix("base_model.model.").replace(".base_layer", "")
+            if parameter := vars(layer).get("parameter_name"):
+                target += f".{parameter}"
+            scale = _stored_scale(config, target, layer.r[adapter])
+            scaled[name] = value * (scale / layer.scaling[adapter])
+    return saved | scaled
+
+
+def _stored_scale(config: dict[str, Any], target: str, rank: int) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", target))
+    alpha = next(matching, config["lora_alpha"])
+    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))

@@ -1,10 +1,11 @@
-"""The export of a sharded model. Its weights pass through the main process a slice at a time."""
+"""Writing weights a slice at a time, so that no process ever holds a sharded model whole."""
 
 import contextlib
+import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,75 +13,125 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from .._compat.pretrained import declared_ties, in_file_layout, never_saved
 from ..checkpoint.errors import CheckpointError, writing
+from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
-from ..distributed.dtensor import as_bytes, whole_in_slices
+from ..distributed.dtensor import as_bytes
+from .merge import PlainModel
+from .tensors import hollow
 
 _FILE_BYTES = 5 * 10**9
 
 
 class _Weight(NamedTuple):
-    """One of the model's tensors, and the one or several that stand for it in the files."""
+    """One of the model's tensors, as the one or several that stand for it in the files."""
 
-    name: str
-    value: Tensor
     in_files: dict[str, Tensor]  # on the meta device
-    is_converted: bool
+    pieces: Callable[[], Iterator[Tensor]]
+
+    @property
+    def element_size(self) -> int:
+        return next(iter(self.in_files.values())).element_size()
 
 
-def can_stream(model: Any) -> bool:
-    """False for a model whose `save_pretrained` we do not know, which needs whole weights."""
-    saver = getattr(model, "save_pretrained", None)
-    is_usual = getattr(saver, "__qualname__", "") == "PreTrainedModel.save_pretrained"
-    is_special = hasattr(model, "peft_config") or getattr(model, "is_quantized", False)
-    return saver is None or (is_usual and not is_special)
+class WeightFiles:
+    """The safetensors files of a model. A transformers model gets its usual names and index.
+
+    `source` holds the tensors of a larger model that this one is a part of. Its others are added.
+    """
+
+    def __init__(self, model: PlainModel, source: Mapping[str, Tensor] | None = None) -> None:
+        is_pretrained = hasattr(model.module, "save_pretrained")
+        weights = _as_transformers_saves(model) if is_pretrained else _as_they_are(model)
+        if source is not None:
+            weights = _within(source, weights, model)
+        groups = _by_file(weights, _FILE_BYTES if is_pretrained else math.inf)
+        names = [f"model-{n:05}-of-{len(groups):05}.safetensors" for n in range(1, len(groups) + 1)]
+        names = names if len(groups) > 1 else ["model.safetensors"]
+        self._files = dict(zip(names, groups, strict=True))
+
+    def write(self, folder: Path, ranks: Ranks) -> None:
+        """Every rank must call this."""
+        streams = {
+            name: (piece for weight in group for piece in weight.pieces())
+            for name, group in self._files.items()
+        }
+        try:
+            if ranks.is_main:
+                for name, group in self._files.items():
+                    _write(folder / name, _header(group), streams[name])
+                if len(self._files) > 1:
+                    _write_index(self._files, folder / "model.safetensors.index.json")
+        finally:
+            # The others go on sending, also if the main process has failed to write.
+            for _ in itertools.chain(*streams.values()):
+                pass
 
 
-def stream_export(model: Any, state: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    """Every rank must call this. A transformers model gets its usual names, files and index."""
-    is_pretrained = hasattr(model, "save_pretrained")
-    weights = _as_transformers_saves(model, state) if is_pretrained else _as_they_are(state)
-    groups = _by_file(weights, _FILE_BYTES if is_pretrained else math.inf)
-    names = [f"model-{n:05}-of-{len(groups):05}.safetensors" for n in range(1, len(groups) + 1)]
-    files = dict(zip(names if len(groups) > 1 else ["model.safetensors"], groups, strict=True))
-    streams = {name: _pieces(model, group, ranks) for name, group in files.items()}
-    try:
-        if ranks.is_main:
-            if is_pretrained:
-                model.save_pretrained(folder, state_dict={})  # for the configs
-                (folder / "model.safetensors").unlink(missing_ok=True)
-            for name, group in files.items():
-                _write(folder / name, _header(group), streams[name])
-            if len(files) > 1:
-                _write_index(files, folder / "model.safetensors.index.json")
-    finally:
-        # The others go on sending, also if the main process has failed to write.
-        for _ in itertools.chain(*streams.values()):
-            pass
+def left_out(model: PlainModel) -> set[str]:
+    """The weights that `from_pretrained` does not need: the second of a tied pair, for one."""
+    ties, state = declared_ties(model.module).items(), model.state
+    tied = {name for name, first in ties if state.get(name) is state.get(first)}
+    return tied | never_saved(model.module)
 
 
-def _as_they_are(state: Mapping[str, Tensor]) -> list[_Weight]:
-    return [_Weight(name, value, {name: hollow(value)}, False) for name, value in state.items()]
+def _as_it_is(model: PlainModel, name: str) -> _Weight:
+    return _Weight({name: model.outline(name)}, functools.partial(model.slices, name))
 
 
-def _as_transformers_saves(model: Any, state: Mapping[str, Tensor]) -> list[_Weight]:
+def _as_they_are(model: PlainModel) -> list[_Weight]:
+    return [_as_it_is(model, name) for name in model.state]
+
+
+def _as_transformers_saves(model: PlainModel) -> list[_Weight]:
     """Tied weights once, and all in the layout of the files that the model came from."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    left_out = set(model._keys_to_ignore_on_save or ())
-    tied = model.all_tied_weights_keys.items()
-    left_out |= {name for name, first in tied if state.get(name) is state.get(first)}
-    plain = _as_they_are({name: value for name, value in state.items() if name not in left_out})
+    unsaved = left_out(model)
+    plain = {name: _as_it_is(model, name) for name in model.state if name not in unsaved}
     weights = []
-    for weight in plain:
+    for name, weight in plain.items():
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
-            in_files = revert_weight_conversion(model, weight.in_files)
-            is_renamed = next(iter(in_files.values())) is weight.in_files[weight.name]
-            weights.append(weight._replace(in_files=in_files, is_converted=not is_renamed))
+            in_files = in_file_layout(model.module, dict(weight.in_files))
+            is_only_renamed = next(iter(in_files.values())) is weight.in_files[name]
+            converted = functools.partial(_converted_pieces, model, name, list(in_files))
+            weights.append(_Weight(in_files, weight.pieces if is_only_renamed else converted))
     # Where several weights make one tensor of the files, the model's own names are kept.
-    at_once = revert_weight_conversion(model, _tensors_in(plain))
+    at_once = in_file_layout(model.module, _tensors_in(list(plain.values())))
     shapes = [{k: t.shape for k, t in each.items()} for each in (at_once, _tensors_in(weights))]
-    return weights if shapes[0] == shapes[1] else plain
+    return weights if shapes[0] == shapes[1] else list(plain.values())
+
+
+def _converted_pieces(model: PlainModel, name: str, keys: list[str]) -> Iterator[Tensor]:
+    whole = model.whole(name)
+    if not whole.is_meta:
+        converted = in_file_layout(model.module, {name: whole})
+        yield from (converted[key] for key in keys)
+
+
+def _within(
+    source: Mapping[str, Tensor], weights: list[_Weight], model: PlainModel
+) -> list[_Weight]:
+    """The weights under the names that they have in `source`, and then the rest of `source`."""
+    ours, ties = _tensors_in(weights).keys(), declared_ties(model.module).keys()
+    required = ours - ties
+    prefixes = sorted({key.removesuffix(min(required)) for key in source} - source.keys())
+    prefix = next((p for p in prefixes if all(p + key in source for key in required)), None)
+    if prefix is None:
+        raise ConfigError(
+            "The export cannot put the language model back among the other parts of its source, "
+            "whose safetensors files name it otherwise. To do without those parts, save the "
+            "language model with save_pretrained, and train from that folder."
+        )
+    renamed = [
+        weight._replace(in_files={prefix + key: t for key, t in weight.in_files.items()})
+        for weight in weights
+    ]
+    trained = {prefix + key for key in ours | ties}
+    return renamed + [
+        _Weight({key: hollow(tensor)}, functools.partial(iter, [tensor]))
+        for key, tensor in source.items()
+        if key not in trained
+    ]
 
 
 def _tensors_in(weights: list[_Weight]) -> dict[str, Tensor]:
@@ -91,7 +142,7 @@ def _by_file(weights: list[_Weight], limit: float) -> list[list[_Weight]]:
     groups: list[list[_Weight]] = [[]]
     filled = 0
     # The widest dtypes first, so that every tensor starts at a multiple of its own size.
-    for weight in sorted(weights, key=lambda weight: -weight.value.element_size()):
+    for weight in sorted(weights, key=lambda weight: -weight.element_size):
         size = sum(tensor.nbytes for tensor in weight.in_files.values())
         if filled and filled + size > limit:
             groups.append([])
@@ -107,14 +158,15 @@ def _header(weights: list[_Weight]) -> bytes:
     end = 0
     for key, tensor in _tensors_in(weights).items():
         start, end = end, end + tensor.nbytes
-        about = {"dtype": _dtype_code(tensor.dtype), "shape": list(tensor.shape)}
+        about = {"dtype": dtype_code(tensor.dtype), "shape": list(tensor.shape)}
         entries[key] = about | {"data_offsets": [start, end]}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
-def _dtype_code(dtype: torch.dtype) -> str:
+@functools.cache
+def dtype_code(dtype: torch.dtype) -> str:
     try:
         empty_file = save({"empty": torch.empty(0, dtype=dtype)})
     except KeyError:
@@ -138,28 +190,3 @@ def _write_index(files: Mapping[str, list[_Weight]], path: Path) -> None:
     index = {"metadata": {"total_size": size}, "weight_map": places}
     with writing(path):
         path.write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _pieces(model: Any, weights: list[_Weight], ranks: Ranks) -> Iterator[Tensor]:
-    for weight in weights:
-        if not weight.is_converted:
-            yield from whole_in_slices(weight.value)
-            continue
-        from transformers.core_model_loading import revert_weight_conversion
-
-        whole = whole_on_main(weight.value, ranks)
-        if ranks.is_main:
-            converted = revert_weight_conversion(model, {weight.name: whole})
-            yield from (converted[key] for key in weight.in_files)
-
-
-def whole_on_main(value: Tensor, ranks: Ranks) -> Tensor:
-    """On the CPU. The other ranks get a tensor on the meta device."""
-    kept = [piece.cpu() for piece in whole_in_slices(value) if ranks.is_main]
-    if not ranks.is_main:
-        return hollow(value)
-    return kept[0] if len(kept) == 1 else torch.cat(kept)
-
-
-def hollow(value: Tensor) -> Tensor:
-    return torch.empty(value.shape, dtype=value.dtype, device="meta")

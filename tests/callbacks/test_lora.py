@@ -7,10 +7,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from tiny_lm import PAIRS, causal_lm, make_llama
+from tiny_lm import PAIRS, causal_lm, make_llama, make_tokenizer, random_model
 from torch import nn
 
 from callback_trainer import ConfigError, LoRA, Trainer
+from callback_trainer.cli.main import main
 
 IDS = torch.tensor([[5, 6, 7]])
 BERT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 16}
@@ -122,12 +123,10 @@ def test_added_tokens_are_learnt_and_the_export_stops_at_them(tied, spare_rows, 
     ids=["plain", "dora", "on a tied head"],
 )
 @pytest.mark.filterwarnings("ignore:Model.*tie_word_embeddings")
-def test_a_merged_export_is_a_plain_model_and_leaves_the_run_alone(lora):
+@pytest.mark.parametrize("added", [[], ["so "]])
+def test_a_merged_export_is_a_plain_model_and_leaves_the_run_alone(lora, added):
     base = make_llama("base", tie_word_embeddings=True)
-    if "target_modules" in lora:
-        with pytest.raises(ConfigError, match="Take the head out"):
-            causal_lm(base, PAIRS, LoRA(merge=True, **lora), added_tokens=["<new>"])
-    trainer = causal_lm(base, PAIRS, LoRA(merge=True, **lora))
+    trainer = causal_lm(base, PAIRS, LoRA(merge=True, **lora), added_tokens=added)
     trainer.train()
     before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
     export = trainer.export()
@@ -135,3 +134,86 @@ def test_a_merged_export_is_a_plain_model_and_leaves_the_run_alone(lora):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(export)
     torch.testing.assert_close(loaded(IDS).logits, trainer.model(IDS).logits, atol=1e-5, rtol=1e-4)
     assert all(weight.equal(before[name]) for name, weight in trainer.model.state_dict().items())
+
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MAMBA = {"num_heads": 4, "n_groups": 1, "state_size": 4, "chunk_size": 8}
+KINDS = {
+    "mixtral": EXPERTS,
+    "granitemoe": EXPERTS,
+    "llama4_text": EXPERTS | {"intermediate_size_mlp": 32},
+    "mamba": {"state_size": 4},
+    "mamba2": MAMBA,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_default_adapter_learns_and_no_expert_is_left_out(kind):
+    base = make_llama("base", kind=kind, **KINDS[kind])
+    trainer = causal_lm(base, PAIRS, LoRA(rank=2), max_steps=2)
+    trainer.train()
+    weights = dict(trainer.model.named_parameters())
+    assert all(weight.any() for name, weight in weights.items() if "lora_B" in name)
+    assert any("experts.lora_B" in name for name in weights) == ("mamba" not in kind)
+    logits = trainer.model.eval()(IDS).logits
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(trainer.export("adapters"))
+    torch.testing.assert_close(loaded(IDS).logits, logits)
+    assert main(["merge", "adapters", "merged"]) == 0
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(IDS).logits, logits, atol=1e-4, rtol=1e-4)
+
+
+def test_settings_that_experts_cannot_have_are_refused_with_the_targets_to_give():
+    base = make_llama("base", kind="granitemoe", **EXPERTS)
+    with pytest.raises(ConfigError, match="dropout.*target_modules.*'q_proj'"):
+        causal_lm(base, PAIRS, LoRA(dropout=0.1))
+
+
+class Sequences(Trainer):
+    def loss(self, batch):
+        return (self.model(batch) - batch.flip(1)).square().mean()
+
+
+def encoder(lora):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+    settings = {"output_dir": "run", "progress": False, "epochs": 5, "learning_rate": 0.05}
+    data = torch.randn(8, 4, 8, generator=torch.Generator().manual_seed(0))
+    model = nn.TransformerEncoder(layer, 2)
+    return Sequences(settings, model=model, train_data=data, callbacks=[lora]), data
+
+
+def test_torchs_encoder_uses_its_adapters_in_evaluation():
+    trainer, data = encoder(LoRA(rank=2))
+    trainer.train()
+    assert all(w.any() for name, w in trainer.model.named_parameters() if "lora_B" in name)
+    expected = trainer.model.train()(data).detach()
+    with torch.no_grad():
+        torch.testing.assert_close(trainer.model.eval()(data), expected)
+
+
+@pytest.mark.parametrize("target", ["self_attn", "out_proj"])
+def test_an_adapter_on_torchs_attention_is_refused(target):
+    with pytest.raises(ConfigError, match="cannot adapt layers.0.self_attn"):
+        encoder(LoRA(target_modules=[target]))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_reserved_end_token_is_learnt_if_its_rows_never_were(trained):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|done|>{% endfor %}"
+    model = random_model(vocab_size=260)
+    for layer in () if trained else (model.get_input_embeddings(), model.lm_head):
+        layer.weight.data[257:] = layer.weight.data[257].clone()
+    model.save_pretrained("base")
+    make_tokenizer(template, ["<|a|>", "<|b|>", "<|done|>"]).save_pretrained("base")
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    trainer = causal_lm("base", [{"messages": turns}], LoRA(), max_steps=30, learning_rate=0.05)
+    rows = trainer.model.active_peft_config.trainable_token_indices
+    assert rows == (None if trained else {"model.embed_tokens": [259], "lm_head": [259]})
+    if not trained:
+        trainer.train()
+        # Adapters could not say where to stop, so the export is of the whole model.
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(trainer.export())
+        prompt = trainer.tokenizer("user:a<|done|>assistant:b", return_tensors="pt")
+        assert loaded(**prompt).logits[0, -1].softmax(0)[259] > 0.5
+        said = loaded.generate(**prompt, max_new_tokens=5)
+        assert trainer.tokenizer.decode(said[0]).endswith("assistant:b<|done|>")
