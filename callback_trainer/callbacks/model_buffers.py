@@ -54,7 +54,7 @@ def _parametrizations(model: nn.Module) -> list[ParametrizationList]:
 
 def _hooked(model: nn.Module) -> list[tuple[nn.Module, Tensor, Tensor, Tensor]]:
     """Each module, weight and pair of vectors of the older `torch.nn.utils.spectral_norm`."""
-    found = []
+    found: list[tuple[nn.Module, Tensor, Tensor, Tensor]] = []
     for module in model.modules():
         buffers = dict(module.named_buffers(recurse=False))
         for name, weight in module.named_parameters(recurse=False):

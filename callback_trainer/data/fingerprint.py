@@ -142,11 +142,11 @@ class _Contents:
                 self._add_setting(f"{name}.{key}", value)
 
     def _add_setting(self, name: str, value: Any) -> None:
+        is_name = isinstance(value, str) and value.isidentifier() and not os.path.exists(value)
+        is_grown_size = self._rows is not None and isinstance(value, int) and value == self.size
         if isinstance(value, str | PurePath) and os.path.isfile(value):
             self.columns[name] = digest([os.path.abspath(value)], 1)
-        elif isinstance(value, str) and value.isidentifier() and not os.path.exists(value):
-            self.settings[name] = repr(value)
-        elif isinstance(value, int | float) and not (self._rows and value == self.size):
+        elif is_name or (isinstance(value, int | float) and not is_grown_size):
             self.settings[name] = repr(value)
 
 

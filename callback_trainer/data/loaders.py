@@ -169,7 +169,7 @@ def _batching_in_order(loader: DataLoader[Any]) -> dict[str, Any] | None:
         return None
     if not isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler | Shuffled):
         with preserved_randomness():
-            keys = list(sampler) if isinstance(sampler, Sized) else []
+            keys = list(sampler) if hasattr(sampler, "__len__") else []
         if len(keys) != len(dataset) or not all(hasattr(key, "__index__") for key in keys):
             raise _cannot_order(sampler)
     return {"batch_size": None if batches is None else batches.batch_size}

@@ -4,7 +4,18 @@ import random
 
 import pytest
 import torch
-from support import Linear, Weight, ask, at_step, points, regression, weights
+from support import (
+    TESTS,
+    Linear,
+    Weight,
+    ask,
+    at_step,
+    points,
+    python,
+    regression,
+    torchrun,
+    weights,
+)
 from torch.utils import data as td
 
 from callback_trainer import CheckpointError, ConfigError, TrainerConfig
@@ -154,3 +165,8 @@ def test_the_saved_state_is_that_of_the_last_complete_update():
 def test_a_state_that_workers_would_lose_is_refused():
     with pytest.raises(ConfigError, match="num_workers to 0"):
         regression(data=Noisy(), num_workers=1)
+
+
+@pytest.mark.slow
+def test_going_on_with_another_number_of_processes():
+    python(*torchrun(2), TESTS / "data/on_processes.py")
