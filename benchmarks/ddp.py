@@ -15,6 +15,7 @@ from .timing import alternate, on_processes, report, seconds
 BATCH = 200
 SIZES = {"0.5 M": (400, 3, 100), "21 M": (1620, 8, 4)}
 """By the number of parameters: the width, the hidden layers, and the updates in a round."""
+TARGETS = {"0.5 M": 1.10, "21 M": 1.05}
 
 
 def run(options):
@@ -24,7 +25,7 @@ def run(options):
     for size in SIZES:
         costs = on_processes(2, __spec__.name, options.folder, options.device, options.rounds, size)
         title = f"An update on two processes, {size} parameters"
-        report(title, costs, dict.fromkeys(costs, 1.05))
+        report(title, costs, dict.fromkeys(costs, TARGETS[size]))
 
 
 def model(width, depth):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import pickle
 import weakref
 from unittest import mock
 
@@ -23,14 +24,16 @@ def pretend_to_be_one_of(size):
     new_group = dist.new_group
 
     def echo(values, value):
-        values[:] = [value] * len(values)
+        values[:] = [pickle.loads(pickle.dumps(value))] * len(values)
 
     def fake_group(ranks=None, **options):
         return new_group(ranks)
 
     dist.new_group = dist.distributed_c10d.new_group = fake_group
     dist.all_gather_object = lambda values, value, group=None: echo(values, value)
-    mock.patch("callback_trainer.distributed.comm.link_up", return_value=None).start()
+    mock.patch(
+        "callback_trainer.distributed.comm._FEW", 1
+    ).start()  # a fake all-gather fills nothing
     dist.gather_object = lambda value, values, dst, group=None: echo(values, value)
 
 
@@ -75,7 +78,7 @@ class DryRun(TorchDispatchMode):
         if is_fake and func is torch.ops.aten._local_scalar_dense.default:
             return torch.ones((), dtype=args[0].dtype).item()  # so that every check finds it finite
         if func is torch.ops.aten.new_zeros.default and len(args[1]) == 3 and args[1][1] == 1:
-            # causal-lm gives its stand-in for the logits a class, which a fake tensor cannot have.
+            # causal-lm gives its dummy logits a class, which a fake tensor cannot have.
             return torch.zeros(args[1], dtype=args[0].dtype)
         name = func.__name__.partition(".")[0].replace("_", "")
         if "c10d" in func.namespace and name not in _NOT_COLLECTIVES and tensors:

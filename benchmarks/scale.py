@@ -55,7 +55,7 @@ def run(options):
 def describe(name, found):
     sent = [f"{n} {op} ({found['bytes'][op] / GIB:.1f} GiB)" for op, n in found["calls"].items()]
     print(f"  {name:<20}peak {found['peak'] / GIB:.1f} GiB; {', '.join(sent)}")
-    print(f"  {'':<20}{found['meetings']} host meetings, of {found['host_bytes']} bytes in all")
+    print(f"  {'':<20}{found['on_host']} host collectives, of {found['host_bytes']} bytes in all")
 
 
 def llama(size, layers):
@@ -107,7 +107,7 @@ def ours(model, after_update, folder, size, packing):
         model=model,
         train_data=DataLoader([row] * 8 * dist.get_world_size()),
     )
-    trainer.optimizer.register_step_post_hook(after_update)  # a callback would add a meeting
+    trainer.optimizer.register_step_post_hook(after_update)  # a callback would add a collective
     trainer.train()
 
 
@@ -120,12 +120,12 @@ def main(folder, side, size, processes, layers=None):
         host_bytes = dry.bytes.pop("host", 0)
         dry.calls.pop("host", None)
         found = {"peak": dry.peak, "calls": dry.calls, "bytes": dry.bytes}
-        updates.append(found | {"meetings": meet.call_count, "host_bytes": host_bytes})
-        meet.reset_mock()
+        updates.append(found | {"on_host": reduce.call_count, "host_bytes": host_bytes})
+        reduce.reset_mock()
         dry.start_counting()
 
-    counting = mock.patch.object(Ranks, "meet", autospec=True, side_effect=Ranks.meet)
-    with dry.running(), counting as meet:
+    counting = mock.patch.object(Ranks, "reduce", autospec=True, side_effect=Ranks.reduce)
+    with dry.running(), counting as reduce:
         if side == "by_hand":
             by_hand(llama(size, layers), after_update)
         else:

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import at_step, python, torchrun
+from support import TESTS, at_step, python, torchrun
 
 BOTH = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -26,10 +26,14 @@ def launch(processes, device, *arguments):
     """The script's trainers take `device` from support.DEVICE."""
     if device == "cuda":
         need(processes)
-    launcher = torchrun(processes) if processes > 1 else []
+    if processes == 1:
+        command = script_on(device, *arguments)
+    elif device == "cpu" or "simulated_device" in sys.modules:
+        command = script_on(device, TESTS / "distributed/forked.py", processes, *arguments)
+    else:  # CUDA does not survive a fork
+        command = [*torchrun(processes), *arguments]
     return python(
-        *launcher,
-        *script_on(device, *arguments),
+        *command,
         timeout=550,
         TEST_DEVICE=device,
         HF_HUB_OFFLINE="1",

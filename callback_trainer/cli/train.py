@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from typing import Any
 
 from ..config.devices import parse_device
@@ -10,7 +9,6 @@ from ..config.errors import ConfigError
 from ..config.recipes import Recipe, Source, build_trainer, config_class_of
 from ..config.registry import find_callback
 from ..diagnostics.trace import trace_callbacks
-from ..run.signals import unclaimed_signals
 
 
 def demo(arguments: argparse.Namespace) -> int:
@@ -35,7 +33,9 @@ def _run(source: Source, arguments: argparse.Namespace) -> int:
     if arguments.precision_check is not None:
         extras.append(find_callback("PrecisionChecker")(arguments.precision_check))
     if processes > 1 and "LOCAL_RANK" not in os.environ:
-        return _launch(processes, config.device, arguments.argv)
+        from .launcher import launch  # it imports torch
+
+        return launch(processes, config.device, arguments.argv)
     trainer = cls(config)
     for callback in extras:
         trainer.add_callback(callback)
@@ -72,34 +72,3 @@ def _process_count(asked: int | None, device: str) -> int:
             f"--processes is {asked}, but the launcher started {started}. Leave it out."
         )
     return asked or listed or 1
-
-
-def _launch(processes: int, device: str, argv: list[str]) -> int:
-    """Hand over to torchrun, and end as its first failed process did."""
-    import logging
-
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    from ..distributed.launch import choose_device
-
-    choose_device(device, processes)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (cores or 1) // processes)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    options = [f"--nproc-per-node={processes}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-    passed_on = ["SIGTERM", "SIGINT", "SIGQUIT", *(each.name for each in unclaimed_signals())]
-    options.append(f"--signals-to-handle={','.join(passed_on)}")
-    launch: Any = run.parse_args(
-        [*options, "--rdzv-endpoint=127.0.0.1:0", "-m", "callback_trainer", *argv]
-    )
-    try:
-        run.run(launch)
-    except SignalException as stop:
-        return 128 + int(stop.sigval)
-    except ChildFailedError as error:
-        code = int(error.get_first_failure()[1].exitcode)
-        return code if code > 0 else 128 - code
-    return 0

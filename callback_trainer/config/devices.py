@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class DeviceChoice(NamedTuple):
+    """A kind of device, and the GPUs that were listed for it."""
+
     kind: str
     indices: tuple[int, ...] = ()
 

@@ -1,9 +1,11 @@
 """Loader workers that are seeded per batch, and leave signals to the trainer."""
 
 import functools
+import multiprocessing
 import os
 import signal
 import threading
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -13,9 +15,17 @@ from ..randomness import seed_host
 from ..tensors import map_tensors
 from .batches import pinnable
 
+_JOB_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
+    if hasattr(signal, name)
+]
+"""Terminals and schedulers send these to every process of a job. The workers must outlive them,
+since the trainer needs batches in order to finish its update."""
+
 
 class SeededKeys:
-    """Arrives in a worker as plain `keys`, and seeds the worker just before it fetches them."""
+    """A batch's keys, which arrive in a worker as plain `keys` and seed it on arrival."""
 
     def __init__(self, seed: int, keys: Any) -> None:
         self.seed, self.keys = seed, keys
@@ -29,19 +39,43 @@ def _seed_and_return(seed: int, keys: Any) -> Any:
     return keys
 
 
+class _WorkerLoader(DataLoader[Any]):
+    """A loader whose workers start with the job's signals blocked.
+
+    Their threads inherit that, also those that an import starts before any code of ours runs.
+    """
+
+    def __iter__(self) -> Any:
+        if not hasattr(signal, "pthread_sigmask"):
+            return super().__iter__()
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
+        try:
+            if self.multiprocessing_context.get_start_method() == "spawn":
+                # The first spawn would start this helper process, and unblock SIGTERM in doing so.
+                resource_tracker.ensure_running()
+                signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
+            return super().__iter__()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
 def worker_loader(
     loader: DataLoader[Any], seed: int, collate_fn: Any, **order: Any
 ) -> DataLoader[Any]:
     """A loader with the dataset and the workers of `loader`, in the given order."""
     pins = loader.pin_memory and torch.cuda.is_initialized()
-    return DataLoader(
+    context = loader.multiprocessing_context or multiprocessing.get_context()
+    if context.get_start_method() == "forkserver":
+        # A signal to the job would end the server, and torch's workers end with their parent.
+        context = multiprocessing.get_context("spawn")
+    return _WorkerLoader(
         loader.dataset,
         num_workers=loader.num_workers,
         collate_fn=functools.partial(_collate_for_pinning, collate_fn) if pins else collate_fn,
         pin_memory=pins,
         timeout=loader.timeout,
         worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
-        multiprocessing_context=loader.multiprocessing_context,
+        multiprocessing_context=context,
         generator=torch.Generator().manual_seed(seed),
         prefetch_factor=loader.prefetch_factor,
         **order,
@@ -53,14 +87,16 @@ def _collate_for_pinning(collate_fn: Any, samples: Any) -> Any:
 
 
 def _start_worker(user_init: Any, worker: int) -> None:
-    # Terminals and schedulers signal every process of a job, and the trainer needs its
-    # workers in order to finish the update. Only the trainer's own SIGTERM may end one.
-    for name in ("SIGINT", "SIGHUP", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    ignored = [number for number in _JOB_SIGNALS if number != signal.SIGTERM]
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    # torch ends a worker by SIGTERM, so that one must still work when the trainer sends it.
     if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ignored)
         threading.Thread(target=_obey_parent_only, args=(os.getppid(),), daemon=True).start()
+    elif hasattr(signal, "pthread_sigmask"):  # macOS does not tell who has sent a signal
+        os.setpgid(0, 0)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     if user_init is not None:
         user_init(worker)
 

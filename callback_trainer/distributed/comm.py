@@ -1,7 +1,6 @@
 """How the processes of a job agree on things, without touching the device."""
 
 import contextlib
-import functools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,14 +11,15 @@ import torch.distributed as dist
 
 from ..config.errors import ConfigError
 from ..core.errors import UserError
-from .links import Links, link_up
+from .groups import host_group
+from .parcel import Parcel
 
 T = TypeVar("T")
 R = TypeVar("R")
 _WIDTH = 24
-_MOST_VALUES = 16  # the rest is for the place and the mediator
-_FEW = 8
-"""Up to this many ranks on one machine send each other their numbers directly."""
+_MOST_VALUES = 16  # the rest of a row is for the place and for `Ranks.join`
+_FEW = 32
+"""Up to this many ranks send each other their rows. More reduce them, to keep the size fixed."""
 _CALL_EVERYWHERE = (
     "Call evaluate(), save() and the like on every process, or set a flag on trainer.control from "
     "any one."
@@ -30,8 +30,8 @@ class OutOfStep(UserError):
     """The processes are at different places, and would have waited for each other forever."""
 
 
-class Tally(NamedTuple):
-    """One number over all ranks."""
+class Reduced(NamedTuple):
+    """The sum and the extremes of one number over all ranks."""
 
     sum: float
     max: float
@@ -43,38 +43,23 @@ class Tally(NamedTuple):
 
 
 def checksum(value: object) -> int:
-    """A number by which ranks can compare plain values at a meeting."""
+    """A number by which ranks can compare plain values in a collective."""
     return zlib.crc32(repr(value).encode())
 
 
-@functools.cache
-def _gloo_group(purpose: str, world: object) -> Any:
-    return dist.new_group(backend="gloo")
-
-
-@functools.cache
-def _links_within(group: Any) -> Links | None:
-    all_gather = functools.partial(_all_gather, group=group)
-    return link_up(dist.get_rank(), dist.get_world_size(), all_gather)
-
-
-def _all_gather(value: T, group: Any) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=group)
+def all_gather_objects(value: T, group: Any) -> list[T]:
+    """The bare collective, which does not check that all ranks are at the same place."""
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, Parcel(value), group=group)
     return values
 
 
-@functools.cache
-def _gloo_subgroup(size: int, world: object) -> Any:
-    return dist.new_subgroups(size, backend="gloo")[0]
-
-
 class Ranks:
-    """Collectives on a gloo group of their own. With one process they cost nothing.
+    """The processes of a job, with collectives on the host. With one process they cost nothing.
 
-    Each begins with a meeting, which has a fixed size and names its place, so that processes
-    which have taken different paths get an error in place of a hang. With `tensor_parallel`,
-    so many neighbours form a tensor group, which works on one batch.
+    Each method begins with a collective of fixed size that names its `place`, so that processes
+    which have taken different paths get an error in place of a hang. Each `purpose` has a group
+    of its own, so that two threads can run collectives at once.
     """
 
     def __init__(self, purpose: str = "control", tensor_parallel: int = 1) -> None:
@@ -86,47 +71,53 @@ class Ranks:
                 f"tensor_parallel is {tensor_parallel}, but the number of processes is "
                 f"{self.size}. Start a multiple of {tensor_parallel}, or lower tensor_parallel."
             )
-        self.tensor_size = tensor_parallel
+        self.tensor_size = self.ranks_per_batch = tensor_parallel
+        """So many neighbouring ranks read the same data, and compute each batch together."""
         self.data_rank, self.data_size = self.rank // tensor_parallel, self.size // tensor_parallel
         """Which share of the data this process reads, and how many shares there are."""
         self.speaks_for_data = self.rank % tensor_parallel == 0
         """True on one process of each share, so that a sum over those counts an example once."""
         self.is_main = self.rank == 0
-        self.group = _gloo_group(purpose, dist.group.WORLD) if self.size > 1 else None
-        self.links = _links_within(self.group) if 1 < self.size <= _FEW else None
-        self.tensor_group = None
-        if tensor_parallel > 1:
-            self.tensor_group = _gloo_subgroup(tensor_parallel, dist.group.WORLD)
-        self.mediator: Callable[[Sequence[float]], list[Tally]] | None = None
-        """Holds the meeting in place of `meet`, and may help other ranks to get there first."""
+        self.group = host_group(purpose) if self.size > 1 else None
+        self.join: Callable[[Sequence[float]], list[Reduced]] | None = None
+        """Replaces `reduce` for a sharded model, to take part first in other ranks' passes."""
 
-    def meet(self, values: Sequence[float]) -> list[Tally]:
-        """The bare meeting, which checks nothing."""
+    def reduce(self, values: Sequence[float]) -> list[Reduced]:
+        """The bare collective, which does not check that all ranks are at the same place."""
         row = np.zeros(_WIDTH)
         row[: len(values)] = values
-        if self.links is not None:
-            received = np.frombuffer(self.links.exchange(row.tobytes())).reshape(self.size, _WIDTH)
-            columns = received.T[: len(values)].tolist()
-            return [Tally(sum(column), max(column), min(column)) for column in columns]
+        try:
+            columns = self._gather_rows(row) if self.size <= _FEW else self._reduce_rows(row)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Another process has ended, or has not come within timeout_minutes: {error}"
+            ) from error
+        return list(map(Reduced, *(column[: len(values)].tolist() for column in columns)))
+
+    def _gather_rows(self, row: np.ndarray) -> tuple[np.ndarray, ...]:
+        rows = np.empty((self.size, _WIDTH))
+        dist.all_gather(list(map(torch.from_numpy, rows)), torch.from_numpy(row), self.group)
+        return rows.sum(0), rows.max(0), rows.min(0)
+
+    def _reduce_rows(self, row: np.ndarray) -> tuple[np.ndarray, ...]:
         extremes = np.stack([row, -row])
         work = dist.all_reduce(torch.from_numpy(row), group=self.group, async_op=True)
         dist.all_reduce(torch.from_numpy(extremes), dist.ReduceOp.MAX, group=self.group)
         work.wait()
-        tallies = map(Tally, row.tolist(), extremes[0].tolist(), (-extremes[1]).tolist())
-        return list(tallies)[: len(values)]
+        return row, extremes[0], -extremes[1]
 
-    def tally(self, place: str, *values: float, advice: str | None = None) -> list[Tally]:
-        """The sum, maximum and minimum of each value. Its size does not grow with the job.
+    def tally(self, place: str, *values: float, advice: str | None = None) -> list[Reduced]:
+        """The sum, maximum and minimum of each value.
 
         `advice` says what to do if some ranks are somewhere else.
         """
         if len(values) > _MOST_VALUES:
-            raise UserError(f"A meeting carries {_MOST_VALUES} numbers at most. Use gather().")
+            raise UserError(f"At most {_MOST_VALUES} numbers can be summed at once. Use gather().")
         if self.size == 1:
-            return [Tally(value, value, value) for value in values]
-        where, *tallies = (self.mediator or self.meet)([checksum(place), *values])
+            return [Reduced(value, value, value) for value in values]
+        where, *tallies = (self.join or self.reduce)([checksum(place), *values])
         if not where.is_unanimous:
-            places, advices = zip(*_all_gather((place, advice), self.group), strict=True)
+            places, advices = zip(*all_gather_objects((place, advice), self.group), strict=True)
             found = [f"rank {places.index(each)} at {each}" for each in dict.fromkeys(places)]
             advice = next(filter(None, advices), _CALL_EVERYWHERE)
             raise OutOfStep(f"The processes are out of step: {', '.join(found)}. {advice}")
@@ -139,7 +130,7 @@ class Ranks:
         """Every rank's value, on every rank. For frequent use, `merge` is lighter."""
         if self.size == 1 or not self.any(place, value is not None):
             return [value] * self.size
-        return _all_gather(value, self.group)
+        return all_gather_objects(value, self.group)
 
     def merge(self, place: str, value: T, combine: Callable[[list[T]], R]) -> R:
         """What the main process makes of all ranks' values. The others get only the result."""
@@ -147,7 +138,7 @@ class Ranks:
             return combine([value])
         self.tally(place)
         values: Any = [None] * self.size if self.is_main else None
-        dist.gather_object(value, values, dst=0, group=self.group)
+        dist.gather_object(Parcel(value), values, dst=0, group=self.group)
         return self._share(lambda: combine(values))
 
     def on_each(self, place: str, work: Callable[[], T]) -> list[T]:
@@ -176,16 +167,16 @@ class Ranks:
 
     def _share(self, work: Callable[[], T], place: str | None = None) -> T:
         """Hand the main process's result, or its `UserError`, to all."""
-        outcome: list[Any] = [None]
+        own: Any = None
         if self.is_main:
             try:
-                outcome = [work()]
+                own = work()
             except UserError as error:
-                outcome = [error]
-        own = outcome[0]
+                own = error
+        received: list[Any] = [None]
         if place is None or self.any(place, own is not None):
-            dist.broadcast_object_list(outcome, 0, group=self.group)
-        result: T = own if self.is_main else outcome[0]
+            dist.broadcast_object_list([Parcel(own)] if self.is_main else received, 0, self.group)
+        result: T = own if self.is_main else received[0]
         if isinstance(result, UserError):
             raise result
         return result

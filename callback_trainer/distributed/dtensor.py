@@ -2,13 +2,15 @@
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import get_total_norm
+
+from .._compat.distributed import multiply_each, shard_position
 
 Region = tuple[slice, ...]
 _SLICE_BYTES = 4 << 20
@@ -20,15 +22,17 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This process's part, sharing its memory."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()  # type: ignore[attr-defined, no-any-return]
 
 
 def region(tensor: Any) -> Region:
     """Where this process's part lies in the whole tensor."""
     if not is_sharded(tensor):
         return tuple(slice(0, size) for size in tensor.shape)
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+    return tuple(slice(at, at + size) for at, size in zip(*shard_position(tensor), strict=True))
 
 
 def split_along(tensor: Any) -> list[str]:
@@ -63,8 +67,13 @@ def clip_shards(gradients: Sequence[Tensor], max_norm: float) -> Tensor:
     norm = total_norm(gradients)
     if max_norm < math.inf:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_([local(gradient).detach() for gradient in gradients], factor)
+        multiply_each([local(gradient).detach() for gradient in gradients], factor)
     return norm
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    if factor != 1 and (grads := [local(p.grad) for p in parameters if p.grad is not None]):
+        multiply_each(grads, factor)
 
 
 def whole_in_slices(value: Tensor) -> Iterator[Tensor]:

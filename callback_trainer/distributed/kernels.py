@@ -6,12 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from .._compat.hub_kernels import chooses_kernels, stop_choosing_kernels
+
 
 def postpone_kernels(model: nn.Module) -> None:
     """Until `settle_kernels`, so that `train()` does not choose for a model not yet placed."""
     for module in model.modules():
-        if vars(module).get("_use_kernels"):
-            vars(module).update(_use_kernels=False, _kernels_postponed=True)
+        if chooses_kernels(module):
+            stop_choosing_kernels(module)
+            vars(module)["_kernels_postponed"] = True
 
 
 def settle_kernels(model: nn.Module, warn: Callable[[str], None]) -> None:
@@ -31,4 +34,4 @@ def settle_kernels(model: nn.Module, warn: Callable[[str], None]) -> None:
                 f"Hub kernels cannot be loaded, so torch's own are used: {cause} Set "
                 "USE_HUB_KERNELS=0 to do without them from the start."
             )
-        module._use_kernels = False  # the choice stays, and train() and eval() leave it alone
+        stop_choosing_kernels(module)

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from callback_trainer import EMA, Skip, UserError, load_shards, main_process_only
+from callback_trainer._compat import distributed as compat
 from callback_trainer.distributed import comm
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -130,6 +131,23 @@ def skipping(layout):
     return numbers(trainer) + trainer.gather(sampled)[0]
 
 
+def with_frozen_models(layout):
+    """Batches call different ones, and the last update leaves most ranks without a batch."""
+
+    class Taught(Regression):
+        def loss(self, batch):
+            x, y = batch
+            with torch.no_grad():
+                target = teachers[int(y > 0)](x)
+            return super().loss((x, y + target))
+
+    teachers = [Net(), nn.Linear(4, 1)]
+    trainer = job(layout, cls=Taught, batch_size=1)
+    for teacher in teachers:
+        trainer._loop_parts.strategy.place_frozen(teacher.requires_grad_(False).eval())
+    return numbers(trainer)
+
+
 def from_the_meta_device(layout):
     class Loading(Regression):
         def init_weights(self, model):
@@ -144,6 +162,7 @@ SAME = {
     plain: list(LAYOUTS),
     weightless: ["fsdp", "2 replicas, split in 2"],
     skipping: ["2 replicas of 2 shards", "2 shards, split in 2"],
+    with_frozen_models: ["ddp", "fsdp", "2 shards, split in 2"],
     from_the_meta_device: ["ddp", "2 shards, split in 2"],
 }
 
@@ -172,7 +191,10 @@ def ways_to_average():
     def freeze_or_thaw(trainer):
         trainer.model.head.requires_grad_(trainer.global_step != 1)
 
+    with mock.patch.object(compat, "_NEEDED_FOR_OVERLAP", ["torch:renamed"]):
+        without_reducer = run()
     return {
+        "without torch's reducer": without_reducer,
         "plain": run(),
         "post-step": run(("post-step", lambda trainer: None)),
         "converted": run(("post-log", convert_and_back)),
@@ -241,7 +263,7 @@ def drawn_in_shards():
     return weights(job(SPLIT, cls=Drawing, model=model)).tolist()
 
 
-def meetings():
+def collectives():
     def in_one_update(layout, *callbacks, **settings):
         counts = []
         trainer = job(
@@ -253,10 +275,9 @@ def meetings():
             batch_size=1,
             **settings,
         )
-        trainer.optimizer.register_step_post_hook(lambda *args: counts.append(meet.call_count))
-        with mock.patch.object(
-            trainer._loop_parts.ranks, "meet", wraps=trainer._loop_parts.ranks.meet
-        ) as meet:
+        trainer.optimizer.register_step_post_hook(lambda *args: counts.append(reduce.call_count))
+        bare = comm.Ranks.reduce
+        with mock.patch.object(comm.Ranks, "reduce", autospec=True, side_effect=bare) as reduce:
             trainer.train()
         return counts[1] - counts[0]
 
@@ -270,9 +291,20 @@ def meetings():
 
 
 def as_a_large_job():
-    """Meetings go by reductions, and not by messages from each rank to each."""
+    """The ranks reduce their numbers, and do not gather them."""
     with mock.patch.object(comm, "_FEW", 1):
         return [comm.Ranks().tally("here", RANK, -2.5), skipping(SPLIT)]
+
+
+def gathered_tensors():
+    """Where the tensors and devices of all ranks arrive, if not where this rank's own are."""
+    trainer = job({})
+    own = nn.Linear(1, 1).to(trainer.device)
+    values = trainer.gather([torch.full((1,), RANK).to(trainer.device), own, trainer.device])
+    places = {
+        str(d) for n, layer, device in values for d in (n.device, layer.weight.device, device)
+    }
+    return [[int(n) for n, _, _ in values], sorted(places - {str(trainer.device)})]
 
 
 def half_precision():
@@ -331,6 +363,16 @@ def refusals():
         def model_calls_per_batch(self):
             return 2
 
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Linear(4, 1) for _ in "ab")
+            self.turn = RANK
+
+        def forward(self, x):
+            self.turn += 1
+            return self.experts[self.turn % 2](x)
+
     def meta():
         with torch.device("meta"):
             return Net()
@@ -359,6 +401,7 @@ def refusals():
         "got no values": message(lambda: job(fsdp, model=meta())),
         "model_calls_per_batch() gave 2": message(lambda: job(fsdp, cls=Lying)),
         "outside the model's forward()": message(lambda: job(fsdp, penalty)),
+        "used different parameters": message(lambda: job(fsdp, model=Routed())),
         "Adafactor": message(lambda: job(fsdp, optimizer="adafactor")),
         "drop_last": message(lambda: job({}, model=nn.Sequential(nn.SyncBatchNorm(4)))),
     }
@@ -367,8 +410,8 @@ def refusals():
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     results = {run.__name__: {name: run(LAYOUTS[name]) for name in SAME[run]} for run in SAME}
-    others = [moved_checkpoints, dropout_in_a_tensor_group, drawn_in_shards, meetings]
+    others = [moved_checkpoints, dropout_in_a_tensor_group, drawn_in_shards, collectives]
     others += [without_syncs, each_optimizer, ways_to_average, changing_buffers, synced_norms]
-    for run in [*others, as_a_large_job, half_precision, refusals]:
+    for run in [*others, as_a_large_job, gathered_tensors, half_precision, refusals]:
         results[run.__name__] = run()
     Path(f"rank-{RANK}.json").write_text(json.dumps(results))

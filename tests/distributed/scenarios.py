@@ -265,7 +265,7 @@ def uneven_shards(strategy):
 
 
 @scenario
-def a_stand_in_leaves_no_trace(strategy):
+def a_dummy_pass_leaves_no_trace(strategy):
     """The main process, whose buffers all follow, skips every batch while the others train."""
     if SIZE == 1:
         return None
@@ -284,7 +284,7 @@ def gradient_syncs(strategy):
         counts = {}
 
         def note(trainer):
-            counts.setdefault(trainer.global_step, [syncs.call_count, meetings.call_count])
+            counts.setdefault(trainer.global_step, [syncs.call_count, reduce.call_count])
 
         job(strategy, ("pre-step", note), *callbacks, count=48, epochs=1, log_every=None).train()
         return [after - before for before, after in zip(counts[1], counts[2], strict=True)]
@@ -292,14 +292,14 @@ def gradient_syncs(strategy):
     watching = [("post-step", lambda trainer: None)] * (RANK == SIZE - 1)
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as syncs,
-        mock.patch.object(Ranks, "meet", autospec=True, side_effect=Ranks.meet) as meetings,
+        mock.patch.object(Ranks, "reduce", autospec=True, side_effect=Ranks.reduce) as reduce,
     ):
         return [in_one_update(), in_one_update(*watching)]
 
 
 @scenario
 def asking_before_the_window_closes(strategy):
-    """No code runs after the window, so the ranks would not otherwise meet again."""
+    """No code runs after the window, so the ranks would not otherwise agree again."""
 
     def steps(request):
         trainer = job(strategy, at_step(1, on_last_rank(request), "pre-step"), log_every=None)

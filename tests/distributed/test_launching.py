@@ -6,8 +6,10 @@ import signal
 from pathlib import Path
 
 import pytest
+from devices import launch
 from support import TESTS, free_port, python, records, result, started, steps_in, torchrun, wait_for
 
+pytestmark = pytest.mark.slow
 JOB = TESTS / "job.py"
 FAILING = """
 import os, sys, time
@@ -20,6 +22,37 @@ def act(trainer):
         time.sleep(600)
 
 regression(at_step(2, act), output_dir="run", batch_size=2, strategy=sys.argv[2]).train()
+"""
+RESTARTED = """
+import os, time
+from support import at_step, regression
+
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if attempt and os.environ["RANK"] == str(attempt % 2):
+    time.sleep(1)  # so that the other looks for this one's address while only the old one is there
+
+def fail(trainer):
+    if attempt < 2 and trainer.rank == 1:
+        os._exit(1)
+
+regression(at_step(2 + attempt, fail), output_dir="run", batch_size=2, save_every=1).train()
+"""
+LATE = """
+import datetime, time
+import torch
+import torch.distributed as dist
+from support import regression
+
+dist.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=2)  # in place of 30 minutes
+
+def dawdle(trainer):
+    time.sleep(2.5 * trainer.rank)
+
+settings = {"output_dir": "run", "batch_size": 2, "strategy": "fsdp", "timeout_minutes": 120}
+regression(("pre-create-model", dawdle), save_every=2, async_save=True, **settings).train()
+groups = dist.distributed_c10d._world.pg_map
+limits = {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
+assert len(groups) >= 3 and limits == {datetime.timedelta(minutes=121)}, (groups, limits)
 """
 RECIPE = """
 import os
@@ -47,6 +80,12 @@ def two_nodes(*program):
     ]
 
 
+def two_tasks(*program):
+    """As the manual's Slurm script starts them, with no launcher that passes on a signal."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [started(*program, SLURM_STEP_NUM_TASKS="2", SLURM_PROCID=n, **shared) for n in "01"]
+
+
 def test_two_nodes_a_signal_to_one_rank_and_accelerate_launch():
     first, second = two_nodes(JOB, "whole")
     with first as one, second as other:
@@ -54,9 +93,8 @@ def test_two_nodes_a_signal_to_one_rank_and_accelerate_launch():
         assert (one.returncode, other.returncode) == (0, 0), outputs
     assert outcomes("whole")[0]["weights"] == outcomes("whole")[1]["weights"]
 
-    # Without a launcher, so that the signal reaches rank 1 alone.
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    ranks = [started(JOB, "run", '{"pause_at": 3}', RANK=r, LOCAL_RANK=r, **shared) for r in "01"]
+    # The signal reaches rank 1 alone.
+    ranks = two_tasks(JOB, "run", '{"pause_at": 3}')
     with ranks[0] as one, ranks[1] as other:
         wait_for(Path("waiting-1").exists)
         other.terminate()
@@ -81,12 +119,24 @@ def test_two_nodes_a_signal_to_one_rank_and_accelerate_launch():
 )
 def test_an_exception_on_one_rank_ends_all_and_is_recorded(others, strategy):
     Path("failing.py").write_text(FAILING)
-    first, second = two_nodes("failing.py", others, strategy)  # no launcher ends the other
+    first, second = two_tasks("failing.py", others, strategy)
     with first as one, second as other:
         assert [one.wait(90), other.wait(90)] == [1, 1]
     error = result("run")["error"]
     assert (result("run")["status"], error["rank"], error["type"]) == ("failed", 1, "KeyError")
     assert "KeyError: 'only on rank 1'" in Path("run/train.log").read_text()
+
+
+def test_torchrun_restarts_a_job_that_then_goes_on():
+    Path("restarted.py").write_text(RESTARTED)
+    python(*torchrun(2, "--max-restarts=2"), "restarted.py", timeout=280)
+    assert (result("run")["status"], result("run")["global_step"]) == ("finished", 5)
+
+
+def test_timeout_minutes_holds_from_the_constructor_on_and_for_every_group():
+    Path("late.py").write_text(LATE)
+    launch(2, "cpu", "late.py")
+    assert result("run")["status"] == "finished"
 
 
 def test_an_accelerator_made_too_early_is_refused():

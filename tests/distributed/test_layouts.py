@@ -33,7 +33,7 @@ def test_every_layout_agrees_with_one_process(seen, run):
 
 
 def test_ddp_sends_during_the_backward_pass_unless_something_rules_that_out(seen):
-    late = {"post-backward on one rank": 3, "reentrant": 3}
+    late = {"post-backward on one rank": 3, "reentrant": 3, "without torch's reducer": 3}
     expected = {
         name: [close_to(numbers), late.get(name, 0)]
         for name, (numbers, _) in alone["ways_to_average"]().items()
@@ -75,15 +75,19 @@ def test_shards_drawn_from_scratch_differ_and_their_copies_do_not(seen):
     assert len(set(values)) == len(values) and others == [values] * 3
 
 
-def test_ranks_meet_before_a_pass_only_where_their_passes_can_differ(seen):
-    # Each update has two micro-batches, and one meeting at its end.
+def test_a_collective_comes_before_a_pass_only_where_the_ranks_passes_can_differ(seen):
+    # Each update has two micro-batches, and one collective at its end.
     expected = {"ddp": 1, "any loss": 5, "a steady loss": 2, "and pre-step": 3}
-    assert seen("meetings") == [expected] * 4
+    assert seen("collectives") == [expected] * 4
 
 
-def test_a_large_job_meets_by_reductions_to_the_same_effect(seen):
+def test_a_large_job_agrees_by_reductions_to_the_same_effect(seen):
     tallies = [[6, 3, 0], [-10, -2.5, -2.5]]
     assert seen("as_a_large_job") == [[tallies, seen("skipping")[0]["2 shards, split in 2"]]] * 4
+
+
+def test_what_is_gathered_arrives_on_each_ranks_own_device(seen):
+    assert seen("gathered_tensors") == [[[0, 1, 2, 3], []]] * 4
 
 
 def test_weights_are_gathered_in_bf16_and_kept_in_full(seen):

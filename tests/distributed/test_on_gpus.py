@@ -8,7 +8,7 @@ import pytest
 from devices import launch, need, script_on
 from support import TESTS, free_port, started
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(900)]
 JOB = """
 import json, sys, torch
 from support import regression, weights
@@ -27,9 +27,9 @@ def two_tasks(devices, environments, code=0):
     with contextlib.ExitStack() as running:
         tasks = [
             running.enter_context(
-                started(*script_on("cuda", "job.py", device), RANK=rank, **shared | environment)
+                started(*script_on("cuda", "job.py", device), **shared | environment)
             )
-            for rank, device, environment in zip("01", devices, environments, strict=True)
+            for device, environment in zip(devices, environments, strict=True)
         ]
         outputs = [task.communicate(timeout=200)[0] for task in tasks]
         assert [task.returncode for task in tasks] == [code] * 2, outputs
@@ -37,11 +37,13 @@ def two_tasks(devices, environments, code=0):
 
 
 def as_torchrun(rank):
-    return {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": rank}
+    return {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": rank}
 
 
 def as_slurm(rank):
-    return {"SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": rank, "CUDA_VISIBLE_DEVICES": rank}
+    return {"SLURM_STEP_NUM_TASKS": "2"} | dict.fromkeys(
+        ["SLURM_PROCID", "SLURM_LOCALID", "CUDA_VISIBLE_DEVICES"], rank
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def as_slurm(rank):
         (["gpu:2,3"] * 2, as_torchrun, [2, 3]),
         (["cuda:1", "cuda:0"], as_torchrun, [1, 0]),
         (["cuda"] * 2, as_slurm, [0, 0]),
-        (["cuda"] * 2, lambda rank: {"WORLD_SIZE": "2"}, [0, 1]),
+        (["cuda"] * 2, lambda rank: {"WORLD_SIZE": "2", "RANK": rank}, [0, 1]),
     ],
 )
 def test_each_process_trains_on_its_own_gpu_and_touches_no_other(devices, environment, gpus):

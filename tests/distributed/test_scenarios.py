@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from support import TESTS, points, python, torchrun
+from devices import launch
+from support import TESTS, points
 
 SAME = [
     "same_plain",
@@ -18,7 +19,7 @@ SAME = [
     "same_when_one_rank_skips_an_update_and_stops",
 ]
 several = pytest.mark.parametrize(("size", "strategy"), [(2, "ddp"), (3, "ddp"), (2, "fsdp")])
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +29,7 @@ def seen(tmp_path_factory):
     for name, size in [("one", 1), ("two", 2), ("three", 3), ("one again", 1)]:
         (root / name).mkdir()
         strategies = ["ddp"] if size == 3 else ["ddp", "fsdp"]
-        launcher = torchrun(size) if size > 1 else []
-        python(*launcher, TESTS / "distributed/scenarios.py", root / name, *strategies, timeout=400)
+        launch(size, "cpu", TESTS / "distributed/scenarios.py", root / name, *strategies)
         results[size] = [
             json.loads((root / name / f"rank-{r}.json").read_text()) for r in range(size)
         ]
@@ -63,16 +63,14 @@ def test_shards_may_end_at_different_times(seen, strategy):
 
 
 @several
-def test_a_rank_that_stands_in_keeps_its_generator_callbacks_and_buffers(seen, size, strategy):
-    main, *others = seen("a_stand_in_leaves_no_trace", size, strategy)
+def test_a_rank_without_a_batch_keeps_its_generator_callbacks_and_buffers(seen, size, strategy):
+    main, *others = seen("a_dummy_pass_leaves_no_trace", size, strategy)
     assert main == [True, True, True, False]
     assert others == [[False, False, True, False]] * (size - 1)
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_an_update_sends_no_gradient_late_and_takes_one_meeting_or_two_with_a_late_callback(
-    seen, size
-):
+def test_an_update_sends_no_gradient_late_and_takes_one_collective_or_two(seen, size):
     assert seen("gradient_syncs", size, "ddp") == [[[0, 1], [0, 2]]] * size
 
 

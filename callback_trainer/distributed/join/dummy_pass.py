@@ -1,4 +1,4 @@
-"""Passes of no effect, by which a rank takes part in the collectives of the others' passes."""
+"""Dummy passes, by which a rank takes part in the collectives of the others' passes."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from ...tensors import map_tensors
 from .sync_batch_norm import EQUAL_BATCHES, has_sync_batch_norm
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """A call of the model, in a form that can be sent to another rank."""
 
     inputs: Any
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     generators: dict[str, Any]
 
     @classmethod
-    def now(cls, inputs: Any, device: torch.device) -> "Call":
+    def now(cls, inputs: Any, device: torch.device) -> "ModelCall":
         return cls(
             map_tensors(lambda t: t.detach().cpu() if isinstance(t, Tensor) else t, inputs),
             torch.is_grad_enabled(),
@@ -33,8 +33,11 @@ class Call(NamedTuple):
         )
 
 
-class StandIn:
-    """No gradient, buffer or generator changes, and no user code but the model's runs."""
+class DummyPasses:
+    """The dummy passes of one model.
+
+    No gradient, buffer or generator changes, and no user code but the model's runs.
+    """
 
     def __init__(self, model: nn.Module, units: Sequence[nn.Module], device: torch.device) -> None:
         self._model, self._device = model, device
@@ -53,7 +56,7 @@ class StandIn:
 
         hook = unit.register_forward_pre_hook(note)
 
-    def forward(self, call: Call) -> None:
+    def forward(self, call: ModelCall) -> None:
         args, kwargs = map_tensors(lambda item: item.to(self._device), call.inputs)
         with (
             self._leaving_no_trace(),
@@ -100,6 +103,8 @@ def zero_from(outputs: Sequence[Tensor]) -> Tensor | None:
 
 
 class _Zero(torch.autograd.Function):
+    """A zero whose gradients are zeros, even if its inputs are NaN."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
         ctx.layouts = [(tensor.shape, tensor.dtype) for tensor in inputs]

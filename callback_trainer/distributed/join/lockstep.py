@@ -1,10 +1,11 @@
 """Keeping ranks in the same passes through a sharded model, which none can run alone.
 
-Before each forward or backward pass the ranks meet. One that has come to the meeting for
-anything else, because it skipped a batch or has none, runs a stand-in pass and meets again.
-If all ranks offer to run the same passes for some batches, they do not meet during those.
+Before each forward or backward pass, the ranks tell each other their intents in a collective. One
+that wants something else, because it has skipped a batch or has none, runs a dummy pass and asks
+again. If all ranks offer the same passes for some batches, they need no collective during those.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,22 +15,30 @@ from torch import Tensor, nn
 
 from ...errors import TrainingError
 from ...tensors import map_tensors
-from ..comm import OutOfStep, Ranks, Tally
-from .dummy_pass import Call, StandIn, zero_from
-from .tensor_group import TensorGroup, Wish
+from ..comm import OutOfStep, Ranks, Reduced
+from .dummy_pass import DummyPasses, ModelCall, zero_from
+from .reductions import ReductionHistory
+from .tensor_group import Intent, TensorGroup
+
+_TRAINED = 1
+"""The number of the trained model. Frozen ones have higher numbers, and their passes go first."""
 
 
-class _Meeting(NamedTuple):
-    """All ranks' wishes, and whatever else they came to compare."""
+class _Intents(NamedTuple):
+    """All ranks' intents, and whatever else they came to compare."""
 
-    lender: Tally  # before a forward pass, a number that is highest on the first rank; else 0
-    backward: Tally
-    weight: Tally
-    offer: Tally
-    rest: list[Tally]
+    forward: Reduced
+    """The model's number times the number of ranks, plus the number of later ranks. So the
+    maximum names the model that is called next, and the first rank that wants to call it."""
+    backward: Reduced
+    weight: Reduced
+    offer: Reduced
+    rest: list[Reduced]
 
 
 class Lockstep:
+    """The hooks and collectives that keep this rank in every pass that any rank runs."""
+
     def __init__(
         self,
         model: Any,
@@ -40,26 +49,36 @@ class Lockstep:
     ) -> None:
         self._model, self._ranks, self._device = model, ranks, device
         self._make_room = make_room
-        self._stand_in = StandIn(model, units, device)
-        self._group = TensorGroup(ranks, device) if ranks.tensor_size > 1 else None
+        self._history = ReductionHistory(model)
+        self._dummies: dict[int, DummyPasses] = {}
+        self._group = TensorGroup(ranks, device) if ranks.ranks_per_batch > 1 else None
         self._outputs: list[Tensor] = []  # of the passes that no backward pass has followed
         self._inputs: Any = None
-        self._agreed = 0  # batches still to run without meeting
+        self._agreed = 0  # batches still to run without a collective
         self._passes_promised = self._passes_run = 0  # forward, in each of those batches
-        before, after = map(torch.compiler.disable, (self._before_forward, self._after_forward))
-        model.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
-        model.register_forward_hook(after)
-        ranks.mediator = lambda values: self._wait_for_turn(Wish(), values)[1].rest
+        self._watch(model, units)
+        model.register_forward_hook(torch.compiler.disable(self._after_forward))
+        ranks.join = lambda values: self._wait_for_turn(Intent(), values)[1].rest
+
+    def add_frozen(self, model: nn.Module) -> None:
+        """A further sharded model, which has no backward pass. All ranks add them in one order."""
+        self._watch(model, units=[])
+
+    def _watch(self, model: nn.Module, units: Sequence[nn.Module]) -> None:
+        number = len(self._dummies) + 1
+        self._dummies[number] = DummyPasses(model, units, self._device)
+        hook = functools.partial(torch.compiler.disable(self._before_forward), number)
+        model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
 
     def share_skip(self, skips: bool) -> bool:
         """At the start of a batch: whether any rank of this tensor group skips it."""
         if self._group is None or self._agreed:
             return skips
         while True:
-            wish, passing = self._group.settle(Wish(skips=skips))
-            if wish.skips is not None:
-                return wish.skips
-            if self._take_part(wish, passing, ()):
+            intent, calls = self._group.settle(Intent(skips=skips))
+            if intent.skips is not None:
+                return intent.skips
+            if self._take_part(intent, calls, ()):
                 raise OutOfStep(
                     f"Rank {self._ranks.rank} begins a batch, and others of its tensor group do "
                     "not. Give them the same batches, by trainer.data_rank."
@@ -67,13 +86,13 @@ class Lockstep:
 
     def offer(self, weight: float, batches: int, passes: int) -> None:
         """Each of this rank's next batches takes so many forward passes, and one backward pass."""
-        if self._agreed:
+        if self._agreed or len(self._dummies) > 1:  # an offer says nothing of frozen models
             return
-        _, meeting = self._wait_for_turn(Wish(weight=weight, offer=batches), [passes])
-        if meeting.offer.min and meeting.weight.max and meeting.rest[0].is_unanimous:
-            self._make_room(meeting.weight.max)
+        _, intents = self._wait_for_turn(Intent(weight=weight, offer=batches), [passes])
+        if intents.offer.min and intents.weight.max and intents.rest[0].is_unanimous:
+            self._make_room(intents.weight.max)
             self._passes_promised, self._passes_run = passes, 0
-            self._agree_on(int(meeting.offer.min))
+            self._agree_on(int(intents.offer.min))
 
     def _agree_on(self, batches: int) -> None:
         # The root's weights are needed again as soon as the forward pass ends. They may stay
@@ -88,12 +107,12 @@ class Lockstep:
             f"{self._passes_run}. Let it return None if the number of the model's calls varies."
         )
 
-    def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._stand_in.is_running:
+    def _before_forward(self, number: int, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._dummies[number].is_running:
             return
         if not self._agreed:
             self._inputs = args, kwargs
-            self._wait_for_turn(Wish(forward=True))
+            self._wait_for_turn(Intent(forward=number))
             self._inputs = None
             return
         self._passes_run += 1
@@ -118,73 +137,85 @@ class Lockstep:
             self._model.reshard()
 
     def join_backward(self, loss: Tensor, weight: float) -> Tensor | None:
-        """The loss to go back from, or None if the batch does not count and has been dealt with."""
+        """The loss to differentiate, or `None` for a batch without weight, after its dummy pass."""
         if self._agreed:
             if self._passes_run != self._passes_promised:
                 self._refuse_broken_promise()
             self._passes_run = 0
             if not weight:
-                self._stand_in.backward([loss] if loss.requires_grad else [])
+                self._dummies[_TRAINED].backward([loss] if loss.requires_grad else [])
             self._agreed -= 1
             if not self._agreed:
                 self._agree_on(0)
             return loss if weight else None
-        wish, meeting = self._wait_for_turn(Wish(backward=True, weight=weight))
+        intent, intents = self._wait_for_turn(Intent(backward=True, weight=weight))
         outputs, self._outputs = self._outputs, []
-        if not wish.weight:
-            self._stand_in.backward(outputs)
+        if not intent.weight:
+            self._dummies[_TRAINED].backward(outputs)
             return None
-        # Ranks must pass through the same blocks, and one that stands in cannot know the loss.
-        link = None if meeting.weight.min else zero_from(outputs)
+        # Ranks must pass through the same blocks, and a dummy pass goes back from all outputs.
+        link = None if intents.weight.min else zero_from(outputs)
         return loss if link is None else loss + link
 
-    def _wait_for_turn(self, wanted: Wish, values: Sequence[float] = ()) -> tuple[Wish, _Meeting]:
-        """Stand in for others' passes until this rank's wish is next."""
+    def _wait_for_turn(
+        self, wanted: Intent, values: Sequence[float] = ()
+    ) -> tuple[Intent, _Intents]:
+        """Run dummy passes beside the others' passes until this rank's intent is next."""
         while True:
-            wish, passing = self._group.settle(wanted) if self._group else (wanted, [])
-            if meeting := self._take_part(wish, passing, values):
-                return wish, meeting
+            intent, calls = self._group.settle(wanted) if self._group else (wanted, {})
+            if intents := self._take_part(intent, calls, values):
+                return intent, intents
 
     def _take_part(
-        self, wish: Wish, passing: list[int], values: Sequence[float]
-    ) -> _Meeting | None:
-        """One meeting, which is returned if it grants the wish. Forward passes go first."""
-        meeting = self._meet(wish, values)
-        if meeting.offer.max:
-            return meeting if wish.offer else None
-        if meeting.lender.max:
-            borrowed = self._lend_inputs(meeting, passing)
-            if wish.forward:
-                return meeting
-            self._stand_in.forward(borrowed)
+        self, intent: Intent, calls: dict[int, int], values: Sequence[float]
+    ) -> _Intents | None:
+        """One collective, whose result is returned if `intent` is next. Forward passes go first."""
+        intents = self._reduce(intent, values)
+        if intents.offer.max:
+            return intents if intent.offer else None
+        if model := int(intents.forward.max) // self._ranks.size:
+            callers = [rank for rank, called in calls.items() if called == model]
+            borrowed = self._lend_inputs(intents.forward, callers)
+            if intent.forward == model:
+                return intents
+            self._dummies[model].forward(borrowed)
             return None
-        if meeting.backward.max:
-            # FSDP adds the ranks' gradients at once, so they need one reference weight.
-            self._make_room(meeting.weight.max)
-            if not wish.backward:
+        if intents.backward.max:
+            # FSDP adds the ranks' gradients at once, so they must scale their losses alike.
+            self._make_room(intents.weight.max)
+            if not intent.backward:
                 outputs, self._outputs = self._outputs, []
-                self._stand_in.backward(outputs)
+                self._dummies[_TRAINED].backward(outputs)
                 return None
-        return meeting
+        return intents
 
-    def _meet(self, wish: Wish, values: Sequence[float]) -> _Meeting:
-        lender = self._ranks.size - self._ranks.rank if wish.forward else 0
-        tallies = self._ranks.meet([lender, wish.backward, wish.weight, wish.offer, *values])
-        return _Meeting(*tallies[:4], tallies[4:])  # type: ignore[call-arg,arg-type]
+    def _reduce(self, intent: Intent, values: Sequence[float]) -> _Intents:
+        size, rank = self._ranks.size, self._ranks.rank
+        own = (
+            intent.forward * size + (size - 1 - rank),
+            intent.backward,
+            intent.weight,
+            intent.offer,
+        )
+        row = [self._history.checksum, *own, *values]
+        histories, forward, backward, weight, offer, *rest = self._ranks.reduce(row)
+        self._history.check(histories)
+        return _Intents(forward, backward, weight, offer, rest)
 
-    def _lend_inputs(self, meeting: _Meeting, passing: list[int]) -> Any:
-        """The call that a rank standing in repeats. `passing` are those of its tensor group."""
-        ranks, parcel = self._ranks, [None]
+    def _lend_inputs(self, forward: Reduced, callers: list[int]) -> Any:
+        """The call for a dummy pass to repeat. `callers` are this tensor group's real callers."""
+        ranks, received = self._ranks, [None]
 
         def call_of(lender: int) -> Any:
-            return Call.now(self._inputs, self._device) if ranks.rank == lender else None
+            return ModelCall.now(self._inputs, self._device) if ranks.rank == lender else None
 
-        if not meeting.lender.min:
-            lender = ranks.size - int(meeting.lender.max)
-            parcel = [call_of(lender)]
-            dist.broadcast_object_list(parcel, lender, group=ranks.group)
-        if self._group and len(passing) == ranks.tensor_size:
+        model, later_ranks = divmod(int(forward.max), ranks.size)
+        if forward.min // ranks.size != model:
+            lender = ranks.size - 1 - later_ranks
+            received = [call_of(lender)]
+            dist.broadcast_object_list(received, lender, group=ranks.group)
+        if self._group and len(callers) == ranks.ranks_per_batch:
             self._group.check_inputs(self._inputs)
-        elif self._group and passing:
-            return self._group.share(call_of(passing[0]), passing[0])
-        return parcel[0]
+        elif self._group and callers:
+            return self._group.share(call_of(callers[0]), callers[0])
+        return received[0]

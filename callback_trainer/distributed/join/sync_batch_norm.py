@@ -29,29 +29,29 @@ def refuse_unequal_batches(model: nn.Module, count: int | None, ranks: Ranks) ->
 
 
 class SyncBatchNormGuard:
-    """Ranks meet before those passes, so that a missing one is an error and not a hang."""
+    """A collective on the host before each such pass, so that a missing rank causes no hang."""
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._has_met = False
+        self._has_run = False
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm):
                 module.register_forward_pre_hook(torch.compiler.disable(self._before_forward))
 
     def _before_forward(self, layer: nn.Module, args: Any) -> None:
-        if layer.training and not self._has_met:
-            self._has_met = True
+        if layer.training and not self._has_run:
+            self._has_run = True
             self._ranks.tally("a forward pass through SyncBatchNorm", advice=EQUAL_BATCHES)
 
     def before_backward(self, weight: float) -> None:
-        if self._has_met:
+        if self._has_run:
             place = "a backward pass through SyncBatchNorm"
             (counts,) = self._ranks.tally(place, weight > 0, advice=EQUAL_BATCHES)
             if not counts.is_unanimous:
                 raise TrainingError(f"A batch has no weight on some processes. {EQUAL_BATCHES}")
 
     def after_window(self) -> None:
-        self._has_met = False
+        self._has_run = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNormGuard":
         return self  # a copy of the model, such as a teacher, copies its hooks

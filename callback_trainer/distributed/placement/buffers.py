@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._compat.distributed import buffer_slots, count_of_changes, is_persistent
 from ..comm import Ranks, checksum
 from .buckets import follow_main
 
@@ -13,6 +14,8 @@ _Place = tuple[int, str]
 
 
 class _Kind(NamedTuple):
+    """What a rank must know of a buffer in order to receive it."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_on_host: bool
@@ -26,7 +29,7 @@ class _Kind(NamedTuple):
 
 
 class SharedBuffers:
-    """A buffer may be sparse, be `None`, or change its size, differently on each rank."""
+    """A model's buffers. On each rank, one may be sparse, be `None` or change its size."""
 
     def __init__(
         self, model: nn.Module, ranks: Ranks, device: torch.device, persistent_only: bool = True
@@ -39,20 +42,21 @@ class SharedBuffers:
         return {
             (number, name): buffer
             for number, module in enumerate(self._modules)
-            for name, buffer in module._buffers.items()
-            if not (self._persistent_only and name in module._non_persistent_buffers_set)
+            for name, buffer in buffer_slots(module).items()
+            if (not self._persistent_only or is_persistent(module, name))
             and not (buffer is not None and buffer.is_meta)
         }
 
     def _sparse_versions(self) -> list[tuple[Tensor, int]]:
-        return [(buffer, buffer._version) for buffer in self._find().values() if _is_sparse(buffer)]
+        return [(b, count_of_changes(b)) for b in self._find().values() if _is_sparse(b)]
 
     def layout(self) -> int:
         """If all ranks have the same number, only their dense buffers need sending."""
         buffers = self._find()
         kinds = [(place, _Kind.of(buffer)) for place, buffer in buffers.items()]
-        # Sparse buffers are large and seldom change. A change is made to show as a disagreement.
-        now = [(id(buffer), buffer._version) for buffer in buffers.values() if _is_sparse(buffer)]
+        # Sparse buffers are large, so they are sent only after a change. A rank that has changed
+        # one returns a number of its own, which makes the ranks disagree.
+        now = [(id(b), count_of_changes(b)) for b in buffers.values() if _is_sparse(b)]
         unchanged = now == [(id(buffer), version) for buffer, version in self._sparse_as_shared]
         return checksum(kinds if unchanged else self._ranks.rank)
 
@@ -71,11 +75,11 @@ class SharedBuffers:
 
         kinds, sparse = self._ranks.on_main("the buffers", describe)
         if not self._ranks.is_main:
-            for number, name in own:  # and back in below, in the main process's order
-                del self._modules[number]._buffers[name]
+            for number, name in own:  # they are put back in the main process's order
+                del buffer_slots(self._modules[number])[name]
             for place, kind in kinds.items():
                 buffer = self._of_kind(kind, own.get(place), sparse.get(place))
-                self._modules[place[0]]._buffers[place[1]] = buffer
+                buffer_slots(self._modules[place[0]])[place[1]] = buffer
         self._sparse_as_shared = self._sparse_versions()
 
     def _of_kind(self, kind: _Kind | None, own: Tensor | None, sparse: Any) -> Tensor | None:

@@ -1,11 +1,10 @@
 """Parameters whose values stay in their files until they are needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 _NEEDING_NO_VALUES = {
     *(
@@ -22,7 +21,7 @@ _NEEDING_NO_VALUES = {
 
 
 class StoredParameter(nn.Parameter):
-    """Looks like a parameter on the CPU, and becomes one when anything touches its values.
+    """A parameter whose values are read from their file when anything first touches them.
 
     So code that edits a model before it is placed stays right, and costs only the memory of what
     it touches. Of a parameter that nothing has touched, each process reads its own shard alone.
@@ -34,7 +33,7 @@ class StoredParameter(nn.Parameter):
     @classmethod
     def like(cls, parameter: Tensor, read: Callable[[], Tensor]) -> "StoredParameter":
         hollow = torch.zeros((), dtype=parameter.dtype, device="cpu").expand(parameter.shape)
-        stored = Tensor._make_subclass(cls, hollow, parameter.requires_grad)
+        stored = cls(hollow, parameter.requires_grad)
         stored.read = read
         return stored
 
@@ -56,11 +55,18 @@ class StoredParameter(nn.Parameter):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func not in _NEEDING_NO_VALUES:
-            for item in tree_leaves((args, kwargs)):
+            for item in _leaves((args, kwargs)):
                 if type(item) is cls:
                     item.materialize()
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 def replace_parameters(model: nn.Module, replace: Callable[[nn.Parameter], nn.Parameter]) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._compat.distributed import convert_tensors
 from ...config.errors import ConfigError
 from ...core.errors import first_few
 from ..dtensor import local, region, split_along
@@ -65,7 +66,7 @@ def allocate(model: nn.Module, readers: Readers, device: torch.device) -> list[s
         return []
     names = {name: id(p) for name, p in model.named_parameters(remove_duplicate=False)}
     # `to_empty` would discard the values of everything else, such as rotary tables.
-    model._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
+    convert_tensors(model, lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
     _tie_again(model, names)
     tensors = dict(named_tensors(model))
     for name in empty:

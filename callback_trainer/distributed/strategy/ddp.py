@@ -4,7 +4,7 @@ Where all ranks end a window alike, torch's `DistributedDataParallel` does that 
 backward pass. Otherwise it happens when the window closes, so ranks are free until then.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,25 +12,25 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..comm import Ranks, checksum
-from ..dtensor import local
-from ..join.sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm, refuse_unequal_batches
-from ..placement import Placing, optimizer_following, start_equal
-from ..placement.buckets import buckets, follow_main, split
+from ..dtensor import scale_gradients as scale_gradients
+from ..join.sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm
+from ..placement import Placing
+from ..placement.buckets import buckets, split
 from ..placement.buffers import SharedBuffers
-from ..placement.meta_init import allocate, named_tensors, refuse_unfilled
+from ..placement.equal_start import refuse_different_models, start_equal
+from ..placement.meta_init import allocate, refuse_unfilled
+from ..placement.optimizer_state import optimizer_following
+from .base import Strategy
 from .ddp_overlap import Overlap
 
 _NO_GRADIENT, _DENSE, _SPARSE = range(3)
 
 
-class Replicated:
-    """Also serves a single process, for which there is nothing to send."""
-
-    is_sharded = False
-    may_rescale = True
+class DDPStrategy(Strategy):
+    """A whole model on each process. It also serves a single one, which sends nothing."""
 
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
-        self._ranks, self._device = ranks, device
+        super().__init__(ranks, device)
         self._flat: dict[int, Tensor] = {}
         self._overlap = Overlap()
         self._is_overlapped = False
@@ -38,7 +38,7 @@ class Replicated:
 
     def place(self, model: nn.Module, optimizer: Any, hooks: Placing) -> None:
         ranks, self._model = self._ranks, model
-        start_equal(model, ranks, self._device)
+        refuse_different_models(model, ranks)
         with optimizer_following(model, optimizer):
             empty = allocate(model, {}, self._device)
             model.to(self._device)
@@ -46,24 +46,15 @@ class Replicated:
             hooks.init_weights(model)
             ranks.on_each("weights from the meta device", lambda: refuse_unfilled(model, empty))
         if ranks.size > 1:
-            follow_main([tensor for name, tensor in named_tensors(model) if name in empty], ranks)
+            start_equal(model, ranks, self._device)  # on the device, where sending is fastest
             self._buffers = SharedBuffers(model, ranks, self._device)
             if has_sync_batch_norm(model):
                 self._guard = SyncBatchNormGuard(model, ranks)
 
-    def check_batches(self, count: int | None) -> None:
-        refuse_unequal_batches(self._model, count, self._ranks)
-
-    def share_skip(self, skips: bool) -> bool:
-        return skips
-
-    def offer(self, weight: float, batches: int, passes: int) -> None:
-        """Ranks do not meet before their passes in any case."""
-
     def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         if self._guard is not None:
             self._guard.before_backward(weight)
-        return loss if weight else None
+        return super().before_backward(loss, weight)
 
     def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
         return self._overlap.plan(loss, parameters)
@@ -84,7 +75,7 @@ class Replicated:
         else:
             self._sum_gradients(parameters, factor, same_gradients)
         self._buffers.share(same_buffers)
-        self.end_window()  # its passes may be run again
+        self.end_window()  # recompute_gradients() may run the window's passes again
 
     def end_window(self) -> None:
         self._is_overlapped = False
@@ -113,7 +104,7 @@ class Replicated:
         for parameter, kind in zip(parameters, kinds, strict=True):
             if kind == _SPARSE and parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
-        if self._overlap.holds_buckets:  # so this way is the exception, and need not keep memory
+        if self._overlap.holds_buckets:  # most updates overlap, so keep no second set of buckets
             self._flat.clear()
 
     def _flat_buffer(self, number: int, bucket: Sequence[Tensor]) -> Tensor:
@@ -129,8 +120,3 @@ def _kinds_of_gradients(parameters: Sequence[Tensor]) -> list[int]:
         _NO_GRADIENT if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE
         for p in parameters
     ]
-
-
-def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
-    if factor != 1 and (grads := [local(p.grad) for p in parameters if p.grad is not None]):
-        torch._foreach_mul_(grads, factor)

@@ -8,30 +8,28 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..._compat.distributed import Reducer, has_reducer, leaf_nodes, may_give_sparse_gradients
 from ...errors import TrainingError
 from ..comm import checksum
 
 _KEPT = 2
 """Reducers for so many sets of parameters, as for a GAN's two. Each holds a copy of its set."""
-_LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-_SPARSE_FLAGS = {
-    "EmbeddingBackward0": "_saved_sparse",
-    "EmbeddingBagBackward0": "_saved_sparse",
-    "GatherBackward0": "_saved_sparse_grad",
-}
 
 
 class Overlap:
-    """For each backward pass: `plan`; if all ranks' plans agree, `arm`; afterwards `finish`."""
+    """The reducers of one model, each for the parameters that some loss reaches.
+
+    For each backward pass call `plan`, then `arm` if all ranks' plans agree, and then `finish`.
+    """
 
     def __init__(self) -> None:
         # By the parameters' nodes in the graph, to which a reducer's hooks are tied. A parameter
         # that has been to another device or dtype and back has a new one.
-        self._reducers: dict[tuple[Any, ...], Any] = {}
+        self._reducers: dict[tuple[Any, ...], Reducer] = {}
+        self._is_possible = has_reducer()
         self._nodes: tuple[Any, ...] = ()
         self._unreached: list[Tensor] = []
         self._at_work = False
@@ -42,8 +40,10 @@ class Overlap:
 
     def plan(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
         """A positive number for the parameters that the loss reaches, or 0 if DDP cannot serve."""
+        if not self._is_possible:
+            return 0
         nodes = _graph(loss)
-        leaves = {id(n.variable): n for n in nodes if type(n) is _LEAF}
+        leaves = {id(n.variable): n for n in leaf_nodes(nodes)}
         reached = [p.requires_grad and id(p) in leaves for p in parameters]
         self._nodes = tuple(leaves[id(p)] for p in itertools.compress(parameters, reached))
         self._unreached = [p for p in parameters if p.requires_grad and id(p) not in leaves]
@@ -52,7 +52,8 @@ class Overlap:
             or any(p.grad is not None for p in self._unreached)
             or any(p.is_sparse or (p.grad is not None and p.grad.is_sparse) for p in parameters)
             or len({node.variable.device for node in self._nodes}) > 1
-            or _defeats_reducer(nodes, some_unreached=bool(self._unreached))
+            or may_give_sparse_gradients(nodes)
+            or _may_nest_backward(nodes, some_unreached=bool(self._unreached))
         ):
             return 0
         return 1 + checksum(bytes(reached))
@@ -60,28 +61,14 @@ class Overlap:
     def arm(self) -> None:
         """The next backward pass averages the planned gradients over the ranks."""
         if self._at_work:  # the last pass raised an error, and its reducer still waits
-            self._reducers.popitem()[1]._remove_autograd_hooks()
-        ddp = self._reducers.pop(self._nodes, None) or self._build()
-        self._reducers[self._nodes], self._at_work = ddp, True
-        if len(self._reducers) > _KEPT:
-            self._reducers.pop(next(iter(self._reducers)))._remove_autograd_hooks()
-        # A gradient that lies in a bucket already, as in a new reducer, would be divided by the
-        # number of ranks, and any other multiplied by the inverse. A resume needs the same bits.
-        for parameter in (node.variable for node in self._nodes):
-            if parameter.grad is not None and parameter.grad._is_view():
-                parameter.grad = parameter.grad.clone()
-        ddp.reducer.prepare_for_backward([])
-
-    def _build(self) -> Any:
-        held = nn.ParameterList(node.variable for node in reversed(self._nodes))
-        ddp = nn.parallel.DistributedDataParallel(
-            held, init_sync=False, gradient_as_bucket_view=True
+            self._reducers.popitem()[1].remove()
+        reducer = self._reducers.pop(self._nodes, None) or Reducer(
+            [n.variable for n in self._nodes]
         )
-        # DDP would regroup its buckets after the first pass, so a resumed run would add in
-        # another order than an unbroken one. It does so only once: now, last parameters first.
-        ddp.reducer._push_all_rebuilt_params()
-        ddp.reducer._rebuild_buckets()
-        return ddp
+        self._reducers[self._nodes], self._at_work = reducer, True
+        if len(self._reducers) > _KEPT:
+            self._reducers.pop(next(iter(self._reducers))).remove()
+        reducer.arm()
 
     def finish(self) -> None:
         self._at_work = False
@@ -103,14 +90,10 @@ def _graph(loss: Tensor) -> set[Any]:
     return seen
 
 
-def _defeats_reducer(nodes: set[Any], some_unreached: bool) -> bool:
-    """Sparse gradients do, and so does a backward pass inside the backward pass."""
-    for kind in set(map(type, nodes)):
-        if issubclass(kind, BackwardCFunction):
-            if some_unreached or "checkpoint" in kind.__name__.lower():
-                return True
-        elif (flag := _SPARSE_FLAGS.get(kind.__name__)) and any(
-            getattr(node, flag) for node in nodes if type(node) is kind
-        ):
-            return True
-    return False
+def _may_nest_backward(nodes: set[Any], some_unreached: bool) -> bool:
+    """A custom function may run a backward pass of its own, as reentrant checkpoints do.
+
+    That one can reach parameters which the graph does not show, or reach one a second time.
+    """
+    custom = [kind for kind in set(map(type, nodes)) if issubclass(kind, BackwardCFunction)]
+    return any(some_unreached or "checkpoint" in kind.__name__.lower() for kind in custom)

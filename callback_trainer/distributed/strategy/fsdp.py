@@ -9,40 +9,42 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
+from ..._compat.distributed import block_class_names, initialize_fsdp
 from ...config.errors import ConfigError
 from ...randomness import derive_seed, preserved_randomness, seed_everything
 from ..comm import Ranks
+from ..dtensor import scale_gradients
 from ..join.lockstep import Lockstep
-from ..join.sync_batch_norm import refuse_unequal_batches
-from ..placement import Placing, optimizer_following, start_equal
+from ..placement import Placing
 from ..placement.buffers import SharedBuffers
+from ..placement.equal_start import refuse_different_models, start_equal
 from ..placement.meta_init import allocate, make_copies_equal, refuse_unfilled, set_stored_aside
+from ..placement.optimizer_state import optimizer_following
 from . import fsdp_precision
-from .ddp import scale_gradients
+from .base import Strategy
 from .mesh import TENSOR, Layout
 from .tensor_parallel import checking_the_split
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Sharded:
+class FSDPStrategy(Strategy):
+    """A shard of the model on each process. It also serves `tensor_parallel` under `ddp`."""
+
     is_sharded = True
     may_rescale = False
 
     def __init__(
         self, ranks: Ranks, device: torch.device, layout: Layout, half: torch.dtype | None
     ) -> None:
-        self._ranks, self._device, self._layout, self._autocast = ranks, device, layout, half
+        super().__init__(ranks, device)
+        self._layout, self._autocast = layout, half
         # Gathered in fp16, any weight's gradient could overflow, also where autocast keeps float32.
         self._half = half if half is torch.bfloat16 else None
         self._mesh = layout.mesh(device.type)
 
     def place(self, model: nn.Module, optimizer: Any, hooks: Placing) -> None:
-        if scalars := [name for name, p in model.named_parameters() if not p.dim()]:
-            raise ConfigError(
-                f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
-            )
-        start_equal(model, self._ranks, self._device)
+        self._start_equal(model)
         with optimizer_following(model, optimizer):
             readers = set_stored_aside(model)
             if self._layout.tensor > 1:
@@ -55,13 +57,28 @@ class Sharded:
             self._fill(model, empty, hooks.init_weights)
         _fix_dtypes_of_gradients(model)
         dtypes = {parameter.dtype for parameter in model.parameters()}
-        # Ranks that do not meet before a pass cannot agree on a higher reference weight. So that
-        # the bits do not depend on meetings, only fp16, which needs the range, ever raises it.
+        # Ranks that skip the collective before a pass cannot agree on rescaling, and the result
+        # must not depend on whether they skip it. So only fp16, which needs the range, rescales.
         self.may_rescale = torch.float16 in {self._autocast, *dtypes}
         make_room = functools.partial(hooks.make_room, may_rescale=self.may_rescale)
         self._lockstep = Lockstep(model, units, self._ranks, self._device, make_room)
         self._model = model
         self._buffers = SharedBuffers(model, self._ranks, self._device)
+
+    def place_frozen(self, model: nn.Module) -> None:
+        self._start_equal(model)
+        readers = set_stored_aside(model)
+        self._shard(model)
+        refuse_unfilled(model, allocate(model, readers, self._device))
+        self._lockstep.add_frozen(model.to(self._device))
+
+    def _start_equal(self, model: nn.Module) -> None:
+        if scalars := [name for name, p in model.named_parameters() if not p.dim()]:
+            raise ConfigError(
+                f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
+            )
+        refuse_different_models(model, self._ranks)
+        start_equal(model, self._ranks, self._device)
 
     def _shard(self, model: nn.Module) -> list[nn.Module]:
         mesh = self._mesh[self._layout.data_dimensions]
@@ -82,9 +99,6 @@ class Sharded:
         self._ranks.on_each("weights from the meta device", lambda: refuse_unfilled(model, empty))
         make_copies_equal(model, empty, self._mesh)
 
-    def check_batches(self, count: int | None) -> None:
-        refuse_unequal_batches(self._model, count, self._ranks)
-
     def share_skip(self, skips: bool) -> bool:
         return self._lockstep.share_skip(skips)
 
@@ -95,38 +109,33 @@ class Sharded:
     def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         return self._lockstep.join_backward(loss, weight)
 
-    def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
-        return 0  # FSDP sends each block's gradients as soon as it has them
-
-    def begin_overlap(self) -> None:
-        raise AssertionError("there was no plan")
-
     def layouts(self, parameters: Sequence[Tensor]) -> tuple[int, int]:
         return 0, self._buffers.layout()
 
     def combine(self, parameters: Sequence[Tensor], factor: float, alike: Sequence[bool]) -> None:
-        self.end_window()  # its passes may be run again
+        _, same_buffers = alike
+        self.end_window()  # recompute_gradients() may run the window's passes again
         scale_gradients(parameters, factor * self._ranks.data_size)  # FSDP has taken the mean
-        self._buffers.share(same_layout=alike[1])
+        self._buffers.share(same_buffers)
 
     def end_window(self) -> None:
         self._lockstep.end_window()
 
 
-def _fix_dtypes_of_gradients(model: Any) -> None:
+def _fix_dtypes_of_gradients(model: nn.Module) -> None:
     """FSDP learns them at its first pass, and only from what is not frozen in that moment."""
     trained = {p.dtype for p in model.parameters() if p.requires_grad}
     frozen = [p for p in model.parameters() if not p.requires_grad and {p.dtype} == trained]
     for parameter in frozen:
         parameter.requires_grad_(True)
-    model._get_fsdp_state()._lazy_init()
+    initialize_fsdp(model)
     for parameter in frozen:
         parameter.requires_grad_(False)
 
 
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:
     """The model's repeated blocks. One that shares a weight with the rest stays with the root."""
-    named = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
+    named = {name for module in model.modules() for name in block_class_names(module)}
 
     def uses(module: nn.Module) -> collections.Counter[int]:
         return collections.Counter(

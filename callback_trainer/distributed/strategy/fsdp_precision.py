@@ -22,8 +22,8 @@ def policy(dtype: torch.dtype | None) -> MixedPrecisionPolicy:
 
 def full_precision_layers(model: nn.Module) -> list[nn.Module]:
     """Batch norms, whose weights must have the dtype of their running statistics."""
-    norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._NormBase))
-    return [norm for norm in norms if norm.affine and norm is not model]
+    norms = (m for m in model.modules() if hasattr(m, "running_mean"))
+    return [norm for norm in norms if getattr(norm, "affine", False) and norm is not model]
 
 
 def cast_where_autocast_does_not(

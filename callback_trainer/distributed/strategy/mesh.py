@@ -7,12 +7,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from ...config.errors import ConfigError
+from ..groups import apply_timeout
 
 REPLICATE, SHARD, TENSOR = "replicate", "shard", "tensor"
 
 
 class Layout(NamedTuple):
-    """How many processes lie along each dimension. Neighbours by rank differ in the last."""
+    """The size of each dimension of the mesh. Neighbours by rank differ in the last."""
 
     replicate: int
     shard: int
@@ -32,7 +33,9 @@ class Layout(NamedTuple):
     def mesh(self, device_type: str) -> Any:
         """Dimensions of size one are left out, but for the one that FSDP needs."""
         sizes = {name: n for name, n in self._asdict().items() if n > 1 or name == SHARD}
-        return _mesh(device_type, tuple(sizes), tuple(sizes.values()), dist.group.WORLD)
+        mesh = _mesh(device_type, tuple(sizes), tuple(sizes.values()), dist.group.WORLD)
+        apply_timeout(mesh.get_all_groups())
+        return mesh
 
     @property
     def data_dimensions(self) -> tuple[str, ...]:

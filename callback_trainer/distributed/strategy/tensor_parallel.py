@@ -88,7 +88,7 @@ def _check_heads(model: nn.Module, plan: dict[str, str], size: int) -> None:
 def _splits_evenly(module: nn.Module, style: str, mesh: Any) -> bool:
     layer = getattr(module, "base_layer", module)
     if type(layer).forward not in (nn.Linear.forward, nn.Embedding.forward):
-        return False  # its own arithmetic would meet tensors that are split
+        return False  # its own arithmetic would get tensors that are split
     weight: Any = layer.weight
     return not weight.shape[1 if style.startswith("rowwise") else 0] % mesh.size()
 

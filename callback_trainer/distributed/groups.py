@@ -1,0 +1,55 @@
+"""The process groups on the host, and the time limit of all groups.
+
+torch never frees a group, so the trainers of a process share them, and with them the limit.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .._compat.distributed import process_groups
+
+_timeout = timedelta(minutes=30)
+
+
+def set_timeout(minutes: float) -> timedelta:
+    """Limit the wait in a collective, for present and later groups. Returns torch's limit.
+
+    That is a minute longer, so that the watch for stalls, which can name the rank, comes first.
+    """
+    global _timeout
+    _timeout = timedelta(minutes=minutes + 1)
+    if dist.is_available() and dist.is_initialized():
+        apply_timeout(process_groups() or [dist.group.WORLD])
+    return _timeout
+
+
+def apply_timeout(groups: Iterable[Any]) -> None:
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # some backends, such as MPI, have no timeout
+            group.set_timeout(_timeout)
+
+
+def host_group(purpose: str) -> Any:
+    """All processes, over gloo. Every process must ask for it at the same point."""
+    return _host_group(purpose, dist.group.WORLD)
+
+
+def host_subgroup(size: int) -> Any:
+    """This process and its neighbours, `size` in all, over gloo."""
+    return _host_subgroup(size, dist.group.WORLD)
+
+
+# `world` is part of the key, since a program may disconnect and connect again.
+@functools.cache
+def _host_group(purpose: str, world: object) -> Any:
+    return dist.new_group(backend="gloo", timeout=_timeout)
+
+
+@functools.cache
+def _host_subgroup(size: int, world: object) -> Any:
+    return dist.new_subgroups(size, backend="gloo", timeout=_timeout)[0]
