@@ -17,7 +17,8 @@ import trl
 from trl.chat_template_utils import get_training_chat_template
 
 from callback_trainer import ConfigError
-from callback_trainer.lm.data.tokenize import Encoder
+from callback_trainer.lm.data.chat.omissions import PARTS
+from callback_trainer.lm.data.tokenize import RowEncoder
 
 END = "</s>"
 # The templates come without their tokenizers, so whatever looks like a control token is one.
@@ -107,7 +108,8 @@ def written(tokenizer, chat, tools):
 
 def ours(tokenizer, chat, tools):
     with contextlib.suppress(ConfigError):
-        (example,) = Encoder(tokenizer, ()).encode([{"messages": chat, "tools": tools}])
+        encoder = RowEncoder(tokenizer, (), may_omit=PARTS)
+        (example,) = encoder.encode([{"messages": chat, "tools": tools}]).examples
         return example.input_ids, [label != -100 for label in example.labels]
 
 

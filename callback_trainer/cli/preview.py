@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import statistics
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..config.errors import ConfigError
 from ..config.recipes import Recipe, config_class_of
 from ..core.errors import printable
 from ..data.batches import IGNORED_LABEL
-from ..lm.data.held_out import settle_split
+from ..lm.data.stored_run import settle_from_stored_run
 from ..lm.trainer import CausalLMTrainer
 
 _OPEN, _CLOSE = "[[", "]]"
@@ -35,7 +35,16 @@ def preview(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"--examples takes a count, not {arguments.examples}.")
     config: Any = recipe.config(config_class_of(cls))
     if config.output_dir is not None:
-        settle_split(config, config.output_dir)
+        settle_from_stored_run(config, config.output_dir)
+
+    other_columns: dict[str, None] = {}
+
+    def note_columns(trainer: CausalLMTrainer, rows: Iterable[Any]) -> Iterator[Any]:
+        def noted(row: Any) -> Any:
+            other_columns.update(dict.fromkeys(getattr(row, "other_columns", ())))
+            return row
+
+        return map(noted, rows)
 
     def show(trainer: CausalLMTrainer) -> None:
         datasets = {split: trainer.create_data(split) for split in ("train", "eval")}
@@ -51,11 +60,15 @@ def preview(arguments: argparse.Namespace) -> None:
         for split, dataset in datasets.items():
             if dataset is not None:
                 print(f"{split}: {_lengths(dataset)}")
+        if other_columns:
+            print(printable(f"Columns that are not tokenised: {', '.join(other_columns)}"))
         raise _Shown
 
-    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(_Shown):
+    # Windows cannot remove the token files while they are mapped.
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with folder as scratch, contextlib.suppress(_Shown):
         config.output_dir, config.device = scratch, "cpu"
-        cls(config, callbacks=[("pre-create-model", show)])
+        cls(config, callbacks=[("pre-process-data", note_columns), ("pre-create-model", show)])
 
 
 def _sequences(dataset: Any, count: int | None = None) -> Iterator[tuple[str, Mapping[str, Any]]]:

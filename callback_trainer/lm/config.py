@@ -1,7 +1,6 @@
 """The keys of the `causal-lm` trainer. docs/language-models.md explains them."""
 
 import glob
-import inspect
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,8 +18,6 @@ from ..config.schema import Rate, TrainerConfig
 from ..config.settings import Settings, recipe_folder
 from ..config.yaml_files import parse_yaml
 
-NEWER_KEYS = ("dtype", "model_options", "chat_template", "added_tokens", "packing", "eval_split")
-"""Added in 0.2.0, so a subclass may have keys of its own with these names."""
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -99,6 +96,8 @@ def _check_model_options(options: dict[str, Any]) -> dict[str, Any]:
 
 Data = Annotated[Source | list[Source] | None, BeforeValidator(_find_data)]
 
+Omission = Literal["system", "tools", "reasoning", "earlier_reasoning"]
+
 
 class CausalLMConfig(TrainerConfig):
     """The settings of `causal-lm`."""
@@ -117,17 +116,23 @@ class CausalLMConfig(TrainerConfig):
     """Texts that become one token each."""
 
     train_file: Data = None
-    """A file, a glob, a folder that `datasets` saved, `{dataset: NAME}`, or a list of those."""
+    """A file, a glob, a folder, `{dataset: NAME}`, or a list of those."""
     eval_file: Data = None
     """Like `train_file`."""
     eval_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the training rows to hold out."""
-    eval_split: Literal["random", "even"] | None = None
-    """How `eval_share` picks its rows. Unset, it is `random`, or what a resumed run had."""
+    eval_split: Literal["content", "random", "even"] | None = None
+    """How `eval_share` picks its rows. Unset, it is `content`, or what a resumed run had."""
+    ignore_columns: list[str] = []
+    """Columns to leave unread, although their names suggest that they matter."""
+    template_may_omit: list[Omission] | None = None
+    """What the chat template may leave out: `system`, `tools`, `reasoning`, `earlier_reasoning`."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """In tokens. By default 1024, or the model's limit if that is lower."""
+    """In tokens. Longer rows are cut. Unset, no row is cut, unless a resumed run did so."""
     packing: bool = False
     """Fill each sequence with several rows, which do not see each other."""
+    join_texts: bool | None = None
+    """Join `text` rows into full sequences, in which they do see each other."""
 
     activation_checkpointing: bool = False
     """Use less memory and more time, by computing activations again in the backward pass."""
@@ -155,15 +160,8 @@ class CausalLMConfig(TrainerConfig):
             raise ValueError("Set eval_file or eval_share, not both.")
         return self
 
-
-def redeclared_keys(config: CausalLMConfig) -> list[str]:
-    """The newer keys that a subclass declares, and so handles, itself."""
-    subclasses = [cls for cls in type(config).__mro__ if cls not in CausalLMConfig.__mro__]
-    declared = {key for cls in subclasses for key in inspect.get_annotations(cls)}
-    return [key for key in NEWER_KEYS if key in declared]
-
-
-def stock_settings(config: CausalLMConfig) -> CausalLMConfig:
-    """The config as `causal-lm` acts on it: with a subclass's own keys at our defaults."""
-    fields = CausalLMConfig.model_fields
-    return config.model_copy(update={key: fields[key].default for key in redeclared_keys(config)})
+    @model_validator(mode="after")
+    def _one_way_to_fill_sequences(self) -> "CausalLMConfig":
+        if self.packing and self.join_texts:
+            raise ValueError("Set packing or join_texts, not both.")
+        return self

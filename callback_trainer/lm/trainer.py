@@ -13,14 +13,14 @@ from ..core.wrapper import callback_wrapper
 from ..data.batches import IGNORED_LABEL
 from ..training.trainer import Trainer
 from .checks import SettingChecks
-from .config import CausalLMConfig, stock_settings
+from .config import CausalLMConfig
 from .data.corpus import Corpus, in_chunks
 from .data.formats import FORMS, Forms, forms_among
-from .data.held_out import settle_split
 from .data.packing import PackedRows
 from .data.sources import first_columns
-from .data.token_cache import TokenCache
+from .data.stored_run import StoredData, settle_from_stored_run
 from .data.token_file import TokenFile, pad_batch
+from .data.token_store import TokenStore
 from .data.tokenize import Example, is_chat
 from .data.tokenizer import extend_tokenizer, load_tokenizer, longest_sequence, stop_also_at
 from .loss.layout import HostBatch, is_packed, is_padded
@@ -34,7 +34,7 @@ class CausalLMTrainer(Trainer):
 
     name = "causal-lm"
     config: CausalLMConfig
-    callbacks = [TokenMetrics, SettingChecks]
+    callbacks = [TokenMetrics, SettingChecks, StoredData]
     row_forms: ClassVar[Forms] = FORMS
     """The sets of columns that make a row."""
     loss_is_per_token: ClassVar[bool] = True
@@ -52,18 +52,20 @@ class CausalLMTrainer(Trainer):
     @callback_wrapper
     def create_tokenizer(self) -> Any:
         """The model's tokenizer, with `chat_template` and `added_tokens`."""
-        tokenizer = load_tokenizer(stock_settings(self.config))
+        tokenizer = load_tokenizer(self.config)
         self.__loaded_tokens = len(tokenizer)
-        extend_tokenizer(tokenizer, stock_settings(self.config))
+        extend_tokenizer(tokenizer, self.config)
         return tokenizer
 
     @callback_wrapper
     def process_data(self, rows: Iterable[Mapping[str, Any]], split: str) -> Any:
         """Turn a stream of rows into a dataset."""
-        packing = stock_settings(self.config).packing
+        config, corpus = self.config, self.__prepared()
         examples = (example for chunk in in_chunks(rows) for example in self.tokenize(chunk))
-        dataset = TokenFile(examples, self.max_length, join=not packing)
-        return PackedRows(dataset) if packing else dataset
+        dataset = TokenFile(
+            examples, self.max_length, corpus.store, config.join_texts, corpus.packing_length
+        )
+        return PackedRows(dataset) if config.packing else dataset
 
     @callback_wrapper
     def tokenize(self, rows: list[Mapping[str, Any]]) -> list[Example]:
@@ -92,7 +94,12 @@ class CausalLMTrainer(Trainer):
     @functools.cached_property
     def max_length(self) -> int:
         """`config.max_length`, or its default for this model."""
-        return longest_sequence(stock_settings(self.config))
+        return longest_sequence(self.config)
+
+    @property
+    def token_store(self) -> TokenStore:
+        """Where the run keeps the tokens of its datasets."""
+        return self.__prepared().store
 
     @property
     def new_token_ids(self) -> range:
@@ -105,15 +112,15 @@ class CausalLMTrainer(Trainer):
             return self.__corpus
         if not (sys.stderr.isatty() and self.config.progress and self.rank == 0):
             transformers().utils.logging.disable_progress_bar()
+        settle_from_stored_run(self.config, self.run_folder)
         self.tokenizer = self.create_tokenizer()
         if getattr(self.tokenizer, "eos_token_id", None) is None:
             raise ConfigError(
                 "The tokenizer has no end-of-text token. Set one in post-create-tokenizer."
             )
-        config = settle_split(self.config, self.run_folder)
-        cache = TokenCache(self.run_folder / "tokens", self.tokenizer)
+        config = self.config
         corpus = self.__corpus = Corpus(
-            config, self.row_forms, cache, self.process_data, self.report
+            config, self.row_forms, self.tokenizer, self.run_folder, self.process_data, self.report
         )
         given = {"train": super().create_data("train"), "eval": super().create_data("eval")}
         # Beside a train_file, examples with `input_ids` have always been taken as they are.
@@ -121,8 +128,6 @@ class CausalLMTrainer(Trainer):
         corpus.make_datasets(
             given, {split: self.__holds_rows(data, tokenised_too) for split, data in given.items()}
         )
-        if self.rank == 0:
-            cache.remove_unused()
         return corpus
 
     def __holds_rows(self, data: Any, tokenised_too: bool) -> bool:
@@ -137,7 +142,7 @@ class CausalLMTrainer(Trainer):
 
     def create_model(self) -> Any:
         corpus = self.__prepared()  # first, so that a bad row does not wait for the model to load
-        config = stock_settings(self.config)
+        config = self.config
         model: Any = super().create_model()
         if model is None:
             model = load_model(config, self.model_is_sharded, lambda m: self.report(m, "WARNING"))

@@ -59,7 +59,7 @@ class DPOTrainer(CausalLMTrainer):
     def process_data(self, rows: Iterable[Mapping[str, Any]], split: str) -> Any:
         answers = (answer for row in rows for answer in as_completions(row))
         examples = (example for chunk in in_chunks(answers) for example in self.tokenize(chunk))
-        return Pairs(examples, self.max_length)
+        return Pairs(examples, self.max_length, self.token_store)
 
     def create_dataloader(self, dataset: Any, split: str) -> DataLoader[Any]:
         loader = super().create_dataloader(dataset, split)

@@ -25,8 +25,9 @@ def texts(trainer):
     ]
 
 
-def test_text_is_packed_into_full_sequences(tiny):
-    trainer = causal_lm(tiny, [{"text": "abcde"}, {"text": "fg"}, {"text": "h"}], max_length=4)
+def test_texts_can_be_joined_into_full_sequences(tiny):
+    rows = [{"text": "abcde"}, {"text": "fg"}, {"text": "h"}]
+    trainer = causal_lm(tiny, rows, max_length=4, join_texts=True)
     assert [whole for whole, _ in texts(trainer)] == ["abcd", f"e{END}fg", f"{END}h{END}"]
 
 
@@ -127,7 +128,7 @@ def test_a_missing_extra_is_named(tiny, monkeypatch):
 
 
 def test_a_share_is_held_out_and_the_log_has_tokens_and_perplexity(tiny):
-    trainer = causal_lm(tiny, PAIRS, eval_share=0.25, batch_size=5)
+    trainer = causal_lm(tiny, PAIRS, eval_share=0.25, eval_split="random", batch_size=5)
     held_out = trainer.eval_dataloader.dataset
     assert (len(trainer.train_dataloader.dataset), len(held_out)) == (18, 6)
     (record,) = trainer.train().log_history

@@ -7,7 +7,7 @@ from pathlib import Path
 from tiny_lm import causal_lm
 
 from callback_trainer import LoRA
-from callback_trainer.lm.data import token_cache
+from callback_trainer.lm.data.tokenize import RowEncoder
 
 JOBS = {
     "packed": ("pairs.jsonl", [], {"packing": True, "max_length": 64}),
@@ -26,8 +26,8 @@ def run(job, strategy, processes):
 
 
 if __name__ == "__main__":
-    encodings, encode, outcomes = [], token_cache.encode, []
-    token_cache.encode = lambda *arguments: encodings.append(1) or encode(*arguments)
+    encodings, encode, outcomes = [], RowEncoder.encode, []
+    RowEncoder.encode = lambda *arguments: encodings.append(1) or encode(*arguments)
     for job, strategy in [(job, strategy) for job in JOBS for strategy in ("ddp", "fsdp")]:
         encodings.clear()
         trainer = run(job, strategy, int(os.environ["WORLD_SIZE"]))

@@ -1,45 +1,40 @@
-"""`eval_share`: which rows are held out, and that a stored run keeps them."""
+"""`eval_share`: which rows are held out."""
 
+import hashlib
 import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
-from ...checkpoint.stored import stored_checkpoint, stored_settings
-from ..config import CausalLMConfig, redeclared_keys, stock_settings
+from .cells import texts_in
 from .formats import Row
 
 
-def settle_split(config: CausalLMConfig, run: Path) -> CausalLMConfig:
-    """Set `eval_split`, so that checkpoints record it. Returns the settings to act on."""
-    settled = stock_settings(config)
-    if config.eval_share and settled.eval_split is None:
-        settled.eval_split = stored_method(run, config.resume) or "random"
-        if "eval_split" in redeclared_keys(config):  # it cannot be recorded, so it never changes
-            settled.eval_split = "even"
-        else:
-            config.eval_split = settled.eval_split
-    return settled
-
-
-def stored_method(run: Path, resume: Any) -> Any:
-    """The `eval_split` of the checkpoint to resume, if it held rows out."""
-    checkpoint = stored_checkpoint(run, resume)
-    settings = {} if checkpoint is None else stored_settings(checkpoint)
-    if not settings.get("eval_share"):
-        return None
-    return settings.get("eval_split", "even")  # which was the only way in 0.1.0
-
-
 def split_rows(rows: Iterable[Row], share: float, method: str, split: str) -> Iterator[Row]:
-    """The rows of one side. One of every `1 / share` is held out, so all parts of a file are."""
-    sides = _hold_out(rows, share, method) if share else zip(rows, itertools.repeat("train"))
+    """The rows of one side, `train` or `eval`. `method` is the key `eval_split`."""
+    sides: Iterable[tuple[Row, str]]
+    if not share:
+        sides = zip(rows, itertools.repeat("train"))
+    elif method == "content":
+        sides = ((row, "eval" if _lot(row) < share else "train") for row in rows)
+    else:
+        sides = _by_position(rows, share, method)
     return (row for row, side in sides if side == split)
 
 
-def _hold_out(rows: Iterable[Row], share: float, method: str) -> Iterator[tuple[Row, str]]:
+def _lot(row: Row) -> float:
+    """A number from 0 to 1 that depends on nothing but the words of the row.
+
+    Stored runs rely on it: were it computed otherwise, they would evaluate on rows they trained on.
+    """
+    said = [row[column] for column in sorted(row.form) if column != "label"]
+    words = " ".join(texts_in(said)).split()
+    digest = hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest, "big") / 2**64
+
+
+def _by_position(rows: Iterable[Row], share: float, method: str) -> Iterator[tuple[Row, str]]:
+    """One row of each stretch of `1 / share` is held out: the last, or one drawn at random."""
     draw = random.Random(0)  # not the run's seed: runs that are compared need the same split
     waiting: list[Row] = []
     stretch = 0

@@ -36,11 +36,12 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[int]:
 
 
 class PackedRows(Dataset[dict[str, Tensor]]):
-    """The rows of a `TokenFile`, in sequences of at most its `max_length` tokens."""
+    """The rows of a `TokenFile`, in sequences of its `packing_length`. A longer one is alone."""
 
     def __init__(self, rows: TokenFile) -> None:
         self.rows, self.counts, self.max_length = rows, rows.counts, rows.max_length
-        homes = np.array(best_fit(rows.lengths().tolist(), rows.max_length), np.int64)
+        self.fingerprint = f"{rows.fingerprint} packed to {rows.packing_length}"
+        homes = np.array(best_fit(rows.lengths().tolist(), rows.packing_length), np.int64)
         self._members = np.argsort(homes, kind="stable")
         self._ends = np.cumsum([0, *np.bincount(homes)])
 

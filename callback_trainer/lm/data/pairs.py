@@ -11,6 +11,7 @@ from ...data.batches import IGNORED_LABEL
 from .cells import DataError
 from .formats import Forms, Row, where_is
 from .token_file import TokenFile
+from .token_store import TokenStore
 from .tokenize import Example
 
 FORMS: Forms = (("prompt", "chosen", "rejected"), ("chosen", "rejected"))
@@ -45,12 +46,16 @@ class Pairs(Dataset[Pair]):
 
     unit = "pairs"
 
-    def __init__(self, examples: Iterable[Example], max_length: int) -> None:
+    def __init__(
+        self, examples: Iterable[Example], max_length: int, store: TokenStore | None = None
+    ) -> None:
         self.counts: Counter[str] = Counter()
         """As `TokenFile.counts`, of pairs."""
         self.max_length = max_length
-        self._sequences = TokenFile(self._usable(iter(examples)), max_length)
+        self._sequences = TokenFile(self._usable(iter(examples)), max_length, store)
+        self.fingerprint = self._sequences.fingerprint
         self.counts["tokens"] = self._sequences.counts["tokens"]
+        self.counts["longest"] = self._sequences.counts["longest"]
 
     def _usable(self, examples: Iterator[Example]) -> Iterator[Example]:
         for pair in zip(examples, examples, strict=True):

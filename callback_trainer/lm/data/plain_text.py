@@ -8,7 +8,7 @@ _GUARDS = ("\n", "\u2603")
 
 
 class PlainText:
-    """`stops` are the tokens that end a text."""
+    """Tokenises text that needs no chat template. `stops` are the tokens that end a text."""
 
     def __init__(self, tokenizer: Any, stops: Collection[int]) -> None:
         self._tokenizer, self._stops = tokenizer, stops

@@ -1,23 +1,35 @@
 """From what a recipe or a program names as data to one stream of rows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+import pickle
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
+
+from ...randomness import preserved_randomness
 from ..config import Source
 from .cells import DataError, column_name
-from .files.arrow_rows import is_dataset, load_dataset, read_dataset
+from .files.arrow_rows import is_dataset, is_from_datasets, read_dataset, without_nulls
+from .files.folders import open_split
 from .files.readers import checked_rows, read_rows
 from .formats import FORMS, Cells, Forms, Row
 
 
-def read_sources(sources: Source | list[Source], forms: Forms, split: str) -> Iterator[Row]:
+def read_sources(
+    sources: Source | list[Source], forms: Forms, ignored: Collection[str], split: str
+) -> Iterator[Row]:
     for source in sources if isinstance(sources, list) else [sources]:
-        if isinstance(source, Path) and not source.is_dir():
-            yield from read_rows(source, forms)
+        is_file = isinstance(source, Path) and not source.is_dir()
+        found: Any = (
+            [source] if is_file else open_split(source, "train" if split == "train" else None)
+        )
+        if isinstance(found, list):
+            for file in found:
+                yield from read_rows(file, forms, ignored)
         else:
-            dataset = load_dataset(source, "train" if split == "train" else None)
-            yield from checked_rows(read_dataset(dataset, describe_sources(source)), forms)
+            yield from checked_rows(read_dataset(found, describe_sources(source)), forms, ignored)
 
 
 def describe_sources(sources: Source | list[Source]) -> str:
@@ -27,24 +39,57 @@ def describe_sources(sources: Source | list[Source]) -> str:
 
 
 def first_columns(data: Any) -> set[str]:
-    """The columns of data that is a sequence of dicts. Other data has none."""
-    if not (isinstance(data, list | tuple) or is_dataset(data)):
+    """The columns of data that may be rows to tokenise. Other data has none.
+
+    A stream or a torch dataset that has `input_ids` makes its own examples, maybe anew each time.
+    """
+    is_table = isinstance(data, list | tuple) or is_dataset(data)
+    if not is_table and not isinstance(data, Dataset):
         return set()
-    first = data[0] if len(data) else None
-    return set(map(column_name, first)) if isinstance(first, Mapping) else set()
+    with preserved_randomness():
+        first = (
+            _first_of_stream(data)
+            if isinstance(data, IterableDataset)
+            else next(_items(data), None)
+        )
+    columns = {column_name(str(key)) for key in first} if isinstance(first, Mapping) else set()
+    return columns if is_table or "input_ids" not in columns else set()
 
 
-def read_given(data: Any, name: str, forms: Forms) -> Iterator[Row]:
-    """The rows of a `datasets.Dataset` or a list."""
+def _first_of_stream(stream: Any) -> Any:
+    """Read from a copy, as the stream itself may never give that item again."""
+    try:
+        duplicate = copy.deepcopy(stream)
+    except (TypeError, RuntimeError, pickle.PicklingError):  # it holds a generator or an open file
+        return None
+    return next(iter(duplicate), None)
+
+
+def _items(data: Any) -> Iterator[Any]:
+    if isinstance(data, IterableDataset):
+        return iter(data)
+    return (data[index] for index in range(len(data) if hasattr(data, "__len__") else 0))
+
+
+def read_given(data: Any, name: str, forms: Forms, ignored: Collection[str]) -> Iterator[Row]:
+    """The rows of a list, or of a dataset or a stream of torch or `datasets`."""
     rows = read_dataset(data, name) if is_dataset(data) else _cells(data, name)
     if "input_ids" in first_columns(data):  # `Dataset.map` keeps the text that they were made from
         texts = {column for form in FORMS for column in form} - {"input_ids"}
         rows = ((where, [cell for cell in row if cell[0] not in texts]) for where, row in rows)
-    return checked_rows(rows, forms)
+    return checked_rows(rows, forms, ignored)
 
 
-def _cells(rows: Iterable[Any], name: str) -> Iterator[Cells]:
-    for number, row in enumerate(rows, 1):
+def _cells(data: Any, name: str) -> Iterator[Cells]:
+    has_fillers = _wraps_datasets(data)
+    for number, row in enumerate(_items(data), 1):
         if not isinstance(row, Mapping):
             raise DataError(f"{name}, row {number}: a row is a dict, not {row!r:.60}.")
-        yield f"{name}, row {number}", row.items()
+        cells = {key: without_nulls(cell) for key, cell in row.items()} if has_fillers else row
+        yield f"{name}, row {number}", cells.items()
+
+
+def _wraps_datasets(data: Any) -> bool:
+    if isinstance(data, ConcatDataset):
+        return any(map(_wraps_datasets, data.datasets))
+    return _wraps_datasets(data.dataset) if isinstance(data, Subset) else is_from_datasets(data)

@@ -1,12 +1,11 @@
-"""Tokenised examples in a temporary file, so that memory does not grow with the data."""
+"""The dataset of tokenised examples, which are on disk so that memory does not grow with them."""
 
 import array
-import os
-import tempfile
-import weakref
+import itertools
+import json
+import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from multiprocessing import reduction
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,90 +15,130 @@ from torch.utils.data import Dataset
 
 from ...data.batches import IGNORED_LABEL
 from .cells import DataError
+from .token_store import PAIR, TokenStore, as_pairs, new_digest
 from .tokenize import Example
 
-_PAIR_BYTES = 8
+_TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 
-class TokenFile(Dataset[dict[str, Tensor]]):
-    """Pairs of token and label. The file has no name, so it goes when the process does.
+class TokenFile(Dataset[dict[str, Any]]):
+    """Sequences of at most `max_length` tokens, as pieces of a file in `store`.
 
-    Examples with `pack` run on through as many sequences as they need. With `join`, the next
-    starts in the sequence where one ends.
+    An example with `pack` runs on through as many sequences as it needs, and any other is cut. With
+    `join`, the next such example starts in the sequence where one ends.
     """
 
-    def __init__(self, examples: Iterable[Example], max_length: int, join: bool = True) -> None:
+    def __init__(
+        self,
+        examples: Iterable[Example],
+        max_length: int,
+        store: TokenStore | None = None,
+        join: bool | None = False,
+        packing_length: int | None = None,
+    ) -> None:
         self.counts: Counter[str] = Counter()
-        """Of `rows`, `tokens`, and rows that were `truncated`, `empty` or had `no room`."""
+        """Of `rows`, of `texts` that stand alone, of rows that were `truncated`, `empty` or had
+        `no room`, and of the `tokens` in all sequences and in the `longest`."""
         self.max_length = max_length
-        self._ends = array.array("q", [0])
-        try:
-            with tempfile.TemporaryFile() as file:
-                self._fill(file, examples, max_length, join)
-                self._own(os.dup(file.fileno()))
-        except OSError as error:
-            raise DataError(
-                f"Cannot write the tokens to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
-                "to a folder with more room."
-            ) from error
+        self.packing_length = packing_length or max_length
+        """How far a sequence is filled when it holds several examples."""
+        self._pieces = array.array("q")  # the start and the end of each, in the file
+        self._firsts = array.array("q", [0])  # where in `_pieces` each sequence starts
+        self._lengths = array.array("q")
+        self._fields: dict[int, Mapping[str, Any]] = {}
+        self._store = store or TokenStore()  # a temporary one lives as long as this dataset
+        self._path, digest = self._store.write(self._divide(examples, bool(join)))
+        self._pairs = self._map()
+        self.counts["tokens"] = sum(self._lengths)
+        self.counts["longest"] = max(self._lengths, default=0)
+        described = json.dumps([digest, self._fields], default=_described).encode()
+        layout = np.concatenate([self._pieces, self._firsts]).astype("<i8").tobytes()
+        self.fingerprint: str = new_digest(described + layout).hexdigest()
+        """A digest of the sequences and their fields."""
 
-    def _own(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-
-    def _fill(self, file: Any, examples: Iterable[Example], max_length: int, join: bool) -> None:
-        def write(pairs: Any) -> bool:
-            if not (pairs[1:, 1] != IGNORED_LABEL).any():  # nothing predicts the first token
-                return False
-            file.write(pairs.tobytes())
-            self._ends.append(self._ends[-1] + len(pairs))
-            return True
-
-        unpacked = np.empty((0, 2), np.int32)
-        for ids, labels, pack in examples:
+    def _divide(self, examples: Iterable[Example], join: bool) -> Iterator[Any]:
+        """Passes each example on to the file, and notes the sequences that it gives."""
+        limit, offset = self.max_length, 0
+        joined: list[tuple[int, Any]] = []
+        for example in examples:
+            pairs, fields = as_pairs(example), getattr(example, "fields", {})
+            counts = pairs[:, 1] != IGNORED_LABEL
             self.counts["rows"] += 1
-            pairs = np.array([ids, labels], np.int32).T
-            if not (pairs[:, 1] != IGNORED_LABEL).any():
+            if not counts.any():
                 self.counts["empty"] += 1
-            elif pack and not join:
-                for start in range(0, len(pairs), max_length):
-                    write(pairs[start : start + max_length])
-            elif pack:
-                unpacked = np.concatenate([unpacked, pairs])
-                while len(unpacked) >= max_length:
-                    write(unpacked[:max_length])
-                    unpacked = unpacked[max_length:]
-            elif not write(pairs[:max_length]):
-                self.counts["no room"] += 1
-            elif len(pairs) > max_length:
-                self.counts["truncated"] += 1
-        write(unpacked)
-        self.counts["tokens"] = self._ends[-1]
+            elif not example[2]:
+                is_kept = self._add([(offset, counts[:limit])], fields)
+                if not is_kept:
+                    self.counts["no room" if len(pairs) > limit else "empty"] += 1
+                self.counts["truncated"] += is_kept and len(pairs) > limit
+            elif not join:
+                self.counts["texts"] += 1
+                for start in range(0, len(pairs), limit):
+                    self._add([(offset + start, counts[start : start + limit])], fields)
+            elif fields:
+                raise DataError("Texts that are joined cannot carry fields. Turn join_texts off.")
+            else:
+                joined = self._join(joined, offset, counts)
+            offset += len(pairs)
+            yield pairs
+        self._add(joined, {})
+
+    def _join(self, begun: list[tuple[int, Any]], start: int, counts: Any) -> list[tuple[int, Any]]:
+        """Goes on with the sequence that is `begun`, and returns the one that is left open."""
+        room = self.packing_length - sum(len(piece) for _, piece in begun)
+        while len(counts) >= room:
+            self._add([*begun, (start, counts[:room])], {})
+            begun, start, counts = [], start + room, counts[room:]
+            room = self.packing_length
+        return [*begun, (start, counts)] if len(counts) else begun
+
+    def _add(self, pieces: list[tuple[int, Any]], fields: Mapping[str, Any]) -> bool:
+        """A piece is its start, and which of its tokens count. Nothing predicts the very first."""
+        if not any(counts[number == 0 :].any() for number, (_, counts) in enumerate(pieces)):
+            return False
+        if fields:
+            self._fields[len(self)] = dict(fields)
+        for start, counts in pieces:
+            self._pieces.extend((start, start + len(counts)))
+        self._firsts.append(len(self._pieces))
+        self._lengths.append(sum(len(counts) for _, counts in pieces))
+        return True
+
+    def _map(self) -> Any:
+        return np.memmap(self._path, PAIR.base, "r").reshape(-1, 2) if len(self) else None
 
     def lengths(self) -> Any:
-        return np.diff(self._ends)
+        return np.array(self._lengths, np.int64)
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._lengths)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
-        start, end = self._ends[index], self._ends[index + 1]
-        # pread has no position for workers to share, and maps nothing into memory.
-        data = os.pread(self._descriptor, (end - start) * _PAIR_BYTES, start * _PAIR_BYTES)
-        pairs = torch.from_numpy(np.frombuffer(data, np.int32).reshape(-1, 2).astype(np.int64))
-        return {"input_ids": pairs[:, 0], "labels": pairs[:, 1]}
+        bounds = self._pieces[self._firsts[index] : self._firsts[index + 1]]
+        pieces = [self._pairs[a:b] for a, b in zip(bounds[::2], bounds[1::2], strict=True)]
+        pairs = torch.from_numpy(np.concatenate(pieces, dtype=np.int64))
+        return {"input_ids": pairs[:, 0], "labels": pairs[:, 1], **self._fields.get(index, {})}
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.counts, self.max_length, self._ends, reduction.DupFd(self._descriptor)
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker maps the file again, and is sent no copy of it."""
+        return {key: value for key, value in vars(self).items() if key not in ("_pairs", "_store")}
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.counts, self.max_length, self._ends, shared = state
-        self._own(shared.detach())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._pairs = self._map()
 
 
-def pad_batch(examples: Sequence[Mapping[str, Any]], padding: int) -> dict[str, Tensor]:
-    """Padding is told by position, not by token, so the end-of-text token can double as it."""
+def _described(value: Any) -> Any:
+    """Not its `repr`, which may hold an address that changes from one start to the next."""
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def pad_batch(examples: Sequence[Mapping[str, Any]], padding: int) -> dict[str, Any]:
+    """Padding is told by position, not by token, so the end-of-text token can double as it.
+
+    A field whose values are all numbers becomes a tensor, and any other a list.
+    """
 
     def padded(key: str, value: int) -> Tensor:
         rows = [torch.as_tensor(example.get(key, example["input_ids"])) for example in examples]
@@ -107,7 +146,15 @@ def pad_batch(examples: Sequence[Mapping[str, Any]], padding: int) -> dict[str, 
 
     ids, labels = padded("input_ids", padding), padded("labels", IGNORED_LABEL)
     if "position_ids" in examples[0]:  # transformers tells packed rows apart only without a mask
-        return {"input_ids": ids, "position_ids": padded("position_ids", 0), "labels": labels}
-    lengths = torch.tensor([len(example["input_ids"]) for example in examples])
-    mask = (torch.arange(ids.shape[1]) < lengths[:, None]).long()
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+        batch = {"input_ids": ids, "position_ids": padded("position_ids", 0), "labels": labels}
+    else:
+        lengths = torch.tensor([len(example["input_ids"]) for example in examples])
+        mask = (torch.arange(ids.shape[1]) < lengths[:, None]).long()
+        batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    keys = dict.fromkeys(itertools.chain.from_iterable(examples))
+    return batch | {key: _column(examples, key) for key in keys if key not in _TOKEN_KEYS}
+
+
+def _column(examples: Sequence[Mapping[str, Any]], key: str) -> Any:
+    values = [example.get(key) for example in examples]
+    return torch.tensor(values) if all(isinstance(v, numbers.Real) for v in values) else values

@@ -1,46 +1,55 @@
 """From rows to tokens, with the positions that count in the loss."""
 
-import bisect
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ...data.batches import IGNORED_LABEL
-from .cells import DataError, is_blank
-from .chat.spans import Span, Unsure, answers_to_learn, find_spans
-from .chat.template import SPELLINGS, Ending, Template
+from .cells import DataError, as_integers, as_text, is_blank
+from .chat.spans import answers_to_learn
+from .chat.tokens import Chat, ChatTokens
 from .chat.turns import Turn, as_turns, template_options
-from .formats import as_integers, where_is
+from .formats import FOR_TEMPLATES, FOR_TOKENS, where_is
 from .plain_text import PlainText
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+READ_COLUMNS = (
+    *("text", "prompt", "completion", "messages", "instruction", "output", "input_ids"),
+    *FOR_TEMPLATES,
+    *FOR_TOKENS,
+)
+"""All the columns on which a row's tokens depend."""
 _ALPACA_HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
 
 
-class Example(NamedTuple):
-    """What the `tokenize` stage makes of one row."""
+class _Tokens(NamedTuple):
+    """The three items of an `Example`."""
 
     input_ids: list[int]
     """The tokens that the model reads."""
     labels: list[int]
     """As long as `input_ids`: the same token, or -100 where it does not count."""
     pack: bool = False
-    """Join it to its neighbours in full sequences, in place of cutting it at `max_length`."""
+    """Let it run on through further sequences, in place of cutting it at `max_length`."""
 
 
-@dataclass
-class Findings:
-    """What encoding found out about some rows."""
+class Example(_Tokens):
+    """What the `tokenize` stage makes of one row: the tuple `(input_ids, labels, pack)`."""
 
-    stops: set[int] = field(default_factory=set)
-    """The tokens with which their answers stop."""
-    left_out: Counter[str] = field(default_factory=Counter)
-    """For each part of a row that the chat template does not write, how many rows have it."""
+    fields: Mapping[str, Any] = MappingProxyType({})
+    """Values that go into the batch beside the tokens, such as a label."""
 
-    def add(self, other: "Findings") -> None:
-        self.stops |= other.stops
-        self.left_out += other.left_out
+    def with_fields(self, fields: Mapping[str, Any]) -> "Example":
+        """The same tokens, with `fields` added to those that it has."""
+        example = Example(*self)
+        example.fields = {**self.fields, **fields}
+        return example
+
+
+class Encoded(NamedTuple):
+    """The examples of some rows, and the tokens with which their answers stop."""
+
+    examples: list[Example]
+    stops: set[int]
 
 
 def is_chat(row: Mapping[str, Any]) -> bool:
@@ -48,97 +57,59 @@ def is_chat(row: Mapping[str, Any]) -> bool:
     return "messages" in row or any(isinstance(row.get(column), list) for column in columns)
 
 
-class Encoder:
-    """Encodes one list of rows. `stops` are the tokens at which the model is known to stop."""
+class RowEncoder:
+    """Turns rows into examples, for as long as the tokenizer stays as it is.
 
-    def __init__(self, tokenizer: Any, stops: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        known = [token for token in {tokenizer.eos_token_id, *stops} if token < len(tokenizer)]
-        self._stop_texts = tokenizer.convert_ids_to_tokens(known)
+    `stops` are the tokens at which the model is known to stop, and `may_omit` is the key
+    `template_may_omit`.
+    """
+
+    def __init__(
+        self, tokenizer: Any, stops: Collection[int], may_omit: Collection[str] = ()
+    ) -> None:
+        self._has_template, self._vocabulary_size = bool(tokenizer.chat_template), len(tokenizer)
+        known = [
+            token for token in {tokenizer.eos_token_id, *stops} if token < self._vocabulary_size
+        ]
         self._plain = PlainText(tokenizer, known)
-        self._endings: dict[Any, Ending] = {}
-        self.findings = Findings()
+        self._chats = ChatTokens(tokenizer, tokenizer.convert_ids_to_tokens(known), may_omit)
 
-    def encode(self, rows: Sequence[Mapping[str, Any]]) -> list[Example]:
+    def encode(self, rows: Sequence[Mapping[str, Any]]) -> Encoded:
         """One example a row; an empty row gives one without labels."""
-        if not self._tokenizer.chat_template:
+        if not self._has_template:
             rows = [_alpaca_as_text(row) if "instruction" in row else row for row in rows]
+        encoded = Encoded([Example([], []) for _ in rows], set())
+        chats = {number: row for number, row in enumerate(rows) if is_chat(row)}
+        self._encode_chats(chats, encoded)
+        self._encode_plain({n: row for n, row in enumerate(rows) if n not in chats}, encoded)
+        return encoded
 
+    def _encode_chats(self, rows: Mapping[int, Mapping[str, Any]], into: Encoded) -> None:
+        chats = {
+            number: Chat(turns, template_options(row, where_is(row)), where_is(row))
+            for number, row in rows.items()
+            if answers_to_learn(turns := _turns_of(row))
+        }
+        found = self._chats.encode(list(chats.values()))
+        for number, (ids, labels, stops) in zip(chats, found, strict=True):
+            into.examples[number] = Example(ids, labels)
+            into.stops.update(stops)
+
+    def _encode_plain(self, rows: Mapping[int, Mapping[str, Any]], into: Encoded) -> None:
         def column(name: str) -> list[str]:
-            return ["" if is_chat(row) else row.get(name) or "" for row in rows]
+            return [as_text(row.get(name), name, where_is(row)) for row in rows.values()]
 
         texts = self._plain.texts(column("text"))
         pairs = self._plain.pairs(column("prompt"), column("completion"))
-        return list(map(self._example, rows, texts, pairs))
-
-    def _example(
-        self, row: Mapping[str, Any], text: list[int], pair: tuple[list[int], list[int]]
-    ) -> Example:
-        prompt, completion = pair
-        if is_chat(row):
-            return self._chat(row)
-        if completion:
-            self.findings.stops.add(completion[-1])
-            return Example(prompt + completion, [IGNORED_LABEL] * len(prompt) + completion)
-        if text:
-            self.findings.stops.add(text[-1])
-            return Example(text, list(text), pack=True)
-        return _ready(row, len(self._tokenizer)) if "input_ids" in row else Example([], [])
-
-    def _chat(self, row: Mapping[str, Any]) -> Example:
-        where, turns = where_is(row), _turns_of(row)
-        if not answers_to_learn(turns):
-            return Example([], [])
-        if not self._tokenizer.chat_template:
-            raise DataError(
-                f"{where}: chats need a chat template, and this tokenizer has none. Use an "
-                "instruct model, set `chat_template`, or give `prompt` and `completion` as text."
-            )
-        options, failures = template_options(row, where), []
-        for spelling in SPELLINGS:
-            template = Template(self._tokenizer, self._stop_texts, options, spelling, self._endings)
-            try:
-                text, spans = find_spans(template, turns)
-                self.findings.left_out.update(_left_out(template, turns, options, text))
-                return self._labelled(template, turns, text, spans)
-            except Exception as error:  # templates raise whatever they like
-                failures.append(error)
-        problem = "does not suit" if isinstance(failures[0], Unsure) else "refuses"
-        raise DataError(
-            f"{where}: the chat template {problem} this row: {str(failures[0]).rstrip('.')}. Set "
-            "`chat_template` to another, or write the row out as `prompt` and `completion`."
-        ) from failures[0]
-
-    def _labelled(
-        self, template: Template, turns: list[Turn], text: str, spans: dict[int, Span]
-    ) -> Example:
-        tokenizer = self._tokenizer
-        encoded = tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        ids, labels = list(encoded["input_ids"]), [IGNORED_LABEL] * len(encoded["input_ids"])
-        if getattr(tokenizer, "sanitize_control_tokens", False) and template.tokens(turns) != ids:
-            raise Unsure("a message holds a control token, which this tokenizer would take apart")
-        starts, ends = zip(*encoded["offset_mapping"], strict=True)
-        for span in spans.values():
-            first, last = (
-                bisect.bisect_right(ends, span.start),
-                bisect.bisect_left(starts, span.end),
-            )
-            if first < last and _swallows_space(text, starts[first], span.start, ends[first]):
-                first += 1
-            labels[first:last] = ids[first:last]
-            if span.stop is not None:
-                self.findings.stops.add(tokenizer.convert_tokens_to_ids(span.stop))
-            elif not text[span.end :].strip():  # the template gives the model no way to stop
-                ids[last:] = labels[last:] = [tokenizer.eos_token_id]
-                self.findings.stops.add(tokenizer.eos_token_id)
-        return Example(ids, labels)
-
-
-def _swallows_space(text: str, start: int, boundary: int, end: int) -> bool:
-    """Whether a token of the prompt reaches over `boundary`, but only into white space."""
-    return bool(text[start:boundary].strip()) and not text[boundary:end].strip()
+        for number, text, (prompt, completion) in zip(rows, texts, pairs, strict=True):
+            if completion:
+                labels = [IGNORED_LABEL] * len(prompt) + completion
+                into.examples[number] = Example(prompt + completion, labels)
+            elif text:
+                into.examples[number] = Example(text, list(text), pack=True)
+            elif "input_ids" in rows[number]:
+                into.examples[number] = _ready(rows[number], self._vocabulary_size)
+            into.stops.update((completion or text)[-1:])
 
 
 def _turns_of(row: Mapping[str, Any]) -> list[Turn]:
@@ -152,25 +123,6 @@ def _turns_of(row: Mapping[str, Any]) -> list[Turn]:
         return as_turns(row["messages"], where_is(row))
     context = [turn | {"weight": 0} for turn in turns("prompt", "user")]
     return context + turns("completion", "assistant")
-
-
-def _left_out(
-    template: Template, turns: list[Turn], options: Mapping[str, Any], text: str
-) -> list[str]:
-    """The parts of a row without which the template writes the same text."""
-    missing = []
-    if "tools" in options and template.writes(text, turns, tools=None):
-        missing.append("`tools`")
-    plain = {key: value for key, value in turns[-1].items() if key not in _REASONING}
-    thoughts, _, plain["content"] = plain["content"].rpartition("</think>")
-    reasoning = [thoughts.replace("<think>", ""), *map(turns[-1].get, _REASONING)]
-    if not all(map(is_blank, reasoning)) and template.writes(text, [*turns[:-1], plain]):
-        missing.append("reasoning")
-    for turn in turns:
-        if turn["role"] in ("system", "developer") and turn["content"].strip() not in text:
-            others = [other for other in turns if other is not turn]
-            missing += ["a system message"] if template.writes(text, others) else []
-    return list(dict.fromkeys(missing))
 
 
 def _alpaca_as_text(row: Mapping[str, Any]) -> Mapping[str, Any]:

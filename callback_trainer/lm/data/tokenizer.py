@@ -1,7 +1,7 @@
 """The tokenizer, and what else must be known of the model before its weights load."""
 
 import contextlib
-import math
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,6 @@ from ...config.errors import ConfigError
 from ..config import CausalLMConfig
 from ..model import explained, hub_options, transformers
 from .files.lines import read_lines
-
-_DEFAULT_LENGTH = 1024
 
 
 def load_tokenizer(config: CausalLMConfig) -> Any:
@@ -51,12 +49,18 @@ def _model_settings(config: CausalLMConfig) -> Any:
     return settings.get_text_config()
 
 
-def longest_sequence(config: CausalLMConfig) -> int:
+def model_length(config: CausalLMConfig) -> int:
+    """The most tokens that the model takes."""
     key = "max_position_embeddings"
-    limit = config.model_options.get(key) or getattr(_model_settings(config), key, None) or math.inf
+    limit = config.model_options.get(key) or getattr(_model_settings(config), key, None)
+    return int(limit) if limit and limit > 0 else sys.maxsize
+
+
+def longest_sequence(config: CausalLMConfig) -> int:
+    limit = model_length(config)
     if (config.max_length or 0) > limit:
         raise ConfigError(f"{config.model} takes {limit} tokens at most. Lower max_length.")
-    return int(config.max_length or min(limit, _DEFAULT_LENGTH))
+    return config.max_length or limit
 
 
 def saved_stop_tokens(config: CausalLMConfig) -> list[int]:

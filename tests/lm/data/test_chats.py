@@ -1,7 +1,9 @@
 """Which tokens of a chat, a prompt or a text are learnt. The templates here are made up."""
 
+import contextlib
 import itertools
 import json
+import random
 
 import pytest
 import tokenizers
@@ -9,7 +11,7 @@ import transformers
 from tiny_lm import END, causal_lm, make_tokenizer
 
 from callback_trainer import ConfigError
-from callback_trainer.lm.data.tokenize import Encoder
+from callback_trainer.lm.data.tokenize import RowEncoder
 
 MARKERS = ("<go>", "<over>", "<shut>", "<think>", "</think>", "<me>", "<you>", "<it>")
 CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
@@ -42,7 +44,7 @@ def marked(tokenizer, ids, labels):
 
 def shown(source, row):
     tokenizer = make_tokenizer(source, MARKERS)
-    (example,) = Encoder(tokenizer, ()).encode(
+    (example,), _ = RowEncoder(tokenizer, (), ["earlier_reasoning"]).encode(
         [row if isinstance(row, dict) else {"messages": row}]
     )
     return marked(tokenizer, *example[:2])
@@ -205,15 +207,54 @@ def test_a_chat_that_is_in_doubt_is_refused(source, chat, message):
         shown(source, chat)
 
 
-def test_what_the_template_leaves_out_is_said(tiny, capsys):
-    turns = [say("system", "S"), say("user", "q"), say("assistant", "a", reasoning_content="R")]
-    row = {"messages": turns, "tools": [{"type": "function", "function": {"name": "f"}}]}
-    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|end|>{% endfor %}"
-    causal_lm(tiny, [row], chat_template=source)
-    warnings = capsys.readouterr().err
-    assert all(
-        f"leaves out {p}, in 1 " in warnings for p in ("`tools`", "reasoning", "a system message")
+NO_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|end|>{% endfor %}"
+THOUGHT = "<think>x</think>a"
+
+
+@pytest.mark.parametrize(
+    ("source", "row", "part"),
+    [
+        (NO_SYSTEM, {"messages": talk("q", "a"), "system": "q"}, "system"),
+        (NO_SYSTEM, {"messages": talk("q", "a"), "tools": [{"name": "f"}]}, "tools"),
+        (NO_SYSTEM, {"messages": [*talk("q"), say("assistant", "a", thinking="a")]}, "reasoning"),
+        (template(FORGETS), {"messages": talk("q", THOUGHT, "r")}, "reasoning"),
+        (template(FORGETS), {"messages": talk("q", THOUGHT, "r", THOUGHT)}, "earlier_reasoning"),
+    ],
+)
+def test_what_the_template_leaves_out_is_refused_unless_it_is_wanted(tiny, source, row, part):
+    settings = {"chat_template": source, "added_tokens": list(MARKERS)}
+    with pytest.raises(ConfigError, match=rf"line 2: .*leaves out .*template_may_omit: \[{part}\]"):
+        causal_lm(tiny, [{"messages": talk("q", "a")}, row], **settings)
+    trainer = causal_lm(tiny, [row], template_may_omit=[part], **settings)
+    assert len(trainer.train_dataloader.dataset) == 1
+
+
+def test_an_answer_that_is_only_shown_may_lose_its_thoughts():
+    row = {"prompt": talk("q", THOUGHT, "r"), "completion": [say("assistant", THOUGHT)]}
+    tokenizer = make_tokenizer(template(FORGETS), MARKERS)
+    (example,) = RowEncoder(tokenizer, ()).encode([row]).examples
+    assert marked(tokenizer, *example[:2]).endswith(
+        f"a:a<over><go>u:r<over><go>a:[{THOUGHT}<over>]"
     )
+
+
+@pytest.mark.parametrize("source", dict.fromkeys(source for source, _, _ in CASES.values()))
+def test_chats_of_one_shape_get_the_labels_that_marks_give_each_alone(source):
+    """A turn with a `name`, which these templates ignore, takes the way of the marks."""
+    draw, words = (
+        random.Random(0),
+        ["a", "B", " ", "\n", "é", "<over>", "<think>", "</think>", "a:"],
+    )
+    encoder = RowEncoder(make_tokenizer(source, MARKERS), (), may_omit=["reasoning"])
+
+    def encoded(turns):
+        with contextlib.suppress(ConfigError):
+            return encoder.encode([{"messages": turns}])
+
+    for _ in range(25):
+        chat = talk(*("".join(draw.choices(words, k=3)) for _ in range(draw.randint(2, 4))))
+        by_marks = encoded([turn | {"name": "n"} for turn in chat])
+        assert by_marks is None or encoded(chat) == by_marks, chat
 
 
 def word_marking_tokenizer(wrap="<s> $A"):
@@ -245,7 +286,7 @@ def word_marking_tokenizer(wrap="<s> $A"):
 )
 def test_plain_text_gets_the_tokens_of_inference(wrap, row, given, learnt):
     tokenizer = word_marking_tokenizer(wrap)
-    ((ids, labels, _),) = Encoder(tokenizer, ()).encode([row])
+    ((ids, labels, _),) = RowEncoder(tokenizer, ()).encode([row]).examples
     pieces = [piece.replace("\u2581", "_") for piece in tokenizer.convert_ids_to_tokens(ids)]
     start = labels.count(-100)
     assert (" ".join(pieces[:start]), " ".join(pieces[start:])) == (given, learnt)

@@ -1,4 +1,4 @@
-"""The forms and sources of rows, the held-out share, the stored tokens, and `preview`."""
+"""The forms and sources of rows, and `preview`."""
 
 import gzip
 import json
@@ -8,18 +8,16 @@ import datasets
 import pytest
 import torch
 import transformers
-from support import ask, at_step
 from tiny_lm import END, PAIRS, causal_lm, make_tokenizer, write_rows
+from torch.utils.data import ConcatDataset, Subset
 
 from callback_trainer import (
     CausalLMConfig,
     CausalLMTrainer,
-    CheckpointError,
     ConfigError,
     build_trainer,
 )
 from callback_trainer.cli.main import main
-from callback_trainer.lm.data import held_out, token_cache
 from callback_trainer.lm.data.files.readers import read_rows
 
 datasets.disable_progress_bars()
@@ -178,7 +176,52 @@ def test_sources_on_the_command_line_and_their_mistakes(tiny):
             build_trainer(recipe, settings)
 
 
-@pytest.mark.parametrize("container", [list, datasets.Dataset.from_list])
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+CONTAINERS = {
+    "list": list,
+    "datasets": datasets.Dataset.from_list,
+    "stream of datasets": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    "concatenation": lambda rows: ConcatDataset([datasets.Dataset.from_list(rows[:2]), rows[2:]]),
+    "subset": lambda rows: Subset(datasets.Dataset.from_list(rows * 2), range(len(rows))),
+    "stream of torch": Stream,
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_every_container_keeps_the_arguments_of_calls(tiny, kind):
+    given = {"train_data": CONTAINERS[kind](CALLS)}
+    trainer = causal_lm(tiny, None, chat_template=WITH_CALLS, given=given)
+    assert texts(trainer) == [f'q{END}{{"kilos": 2.5}}{END}', f'q{END}{{"name": "1.50"}}{END}']
+
+
+def test_a_stream_of_ready_examples_is_left_as_it_is_and_loses_none(tiny):
+    stream = Stream(iter([{"input_ids": [n, n]} for n in range(3)]))
+    trainer = causal_lm(tiny, None, given={"train_data": stream}, max_steps=1)
+    assert next(iter(trainer.train_dataloader))["input_ids"].tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_a_folder_gives_the_text_of_its_files_and_passes_over_none(tiny, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").absolute())
+    Path("data").mkdir()
+    Path("data/README.md").write_text("About these files.")
+    Path("data/train.csv").write_text("prompt;completion\na;00731\nb;2.50\nc;None\n")
+    Path("data/test.csv").write_text("prompt,completion\nd,1e3\n")
+    trainer = causal_lm(tiny, "data", eval_file={"dataset": "data", "split": "test"})
+    assert texts(trainer) == [f"a00731{END}", f"b2.50{END}", f"cNone{END}"]
+    assert texts(trainer, "eval") == [f"d1e3{END}"]
+    write_rows(PAIRS, "data/more.jsonl")
+    with pytest.raises(ConfigError, match="more.jsonl belongs to none of the splits"):
+        causal_lm(tiny, "data")
+
+
+@pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
 def test_rows_can_be_passed_in_with_no_file(tiny, container):
     from_file = causal_lm(tiny, PAIRS, eval_share=0.25)
     passed = causal_lm(tiny, None, eval_share=0.25, given={"train_data": container(PAIRS)})
@@ -190,57 +233,6 @@ def test_rows_can_be_passed_in_with_no_file(tiny, container):
 def test_data_with_a_collator_of_its_own_is_left_as_it_is(tiny):
     trainer = causal_lm(tiny, PAIRS, given={"train_data": PAIRS, "collate_fn": list}, shuffle=False)
     assert next(iter(trainer.train_dataloader)) == PAIRS[:8]
-
-
-@pytest.mark.parametrize(("count", "share"), [(1000, 0.1), (1003, 0.5), (999, 0.17), (9, 0.1)])
-def test_the_held_out_share_is_exact_and_follows_no_period(count, share):
-    train, held = (
-        list(held_out.split_rows(range(count), share, "random", split))
-        for split in ("train", "eval")
-    )
-    assert sorted(train + held) == list(range(count)) and len(held) == int(count * share)
-    for period in (2, 5, 10) if held else ():
-        assert torch.bincount(torch.tensor(held) % period).min() > len(held) / period / 3
-
-
-def test_a_run_of_the_first_release_keeps_its_evenly_spaced_share(tiny, monkeypatch):
-    def without_split(settings):
-        return {key: value for key, value in settings.items() if key != "eval_split"}
-
-    settings = {"eval_share": 0.25, "output_dir": "run", "save_at_end": True}
-    first = causal_lm(tiny, PAIRS, at_step(1, ask("pause")), eval_split="even", **settings)
-    assert texts(first, "eval") == texts(causal_lm(tiny, PAIRS[3::4]))
-    with monkeypatch.context() as patch:  # its checkpoints had no such key
-        dump = CausalLMConfig.model_dump
-        patch.setattr(CausalLMConfig, "model_dump", lambda *a, **k: without_split(dump(*a, **k)))
-        first.train()
-    for epochs in (1, 2):
-        resumed = causal_lm(tiny, PAIRS, epochs=epochs, **settings)
-        assert texts(resumed, "eval") == texts(first, "eval")
-        resumed.train()
-    with pytest.raises(CheckpointError, match="Set `eval_split: even`"):
-        causal_lm(tiny, PAIRS, eval_split="random", **settings).train()
-
-
-def test_a_run_tokenises_once_and_again_after_any_change(tiny, monkeypatch):
-    counts, encode = [], token_cache.encode
-    monkeypatch.setattr(token_cache, "encode", lambda *a: counts.append(1) or encode(*a))
-
-    def start(rows, *callbacks, **settings):
-        counts.clear()
-        trainer = causal_lm(tiny, rows, *callbacks, output_dir="run", **settings)
-        return texts(trainer)[0], len(trainer.train_dataloader.dataset[0]["labels"]), len(counts)
-
-    rows, shout = [{"text": "ab"}], lambda _, rows: [{"text": r["text"].upper()} for r in rows]
-    assert [start(rows), start(rows)] == [(f"ab{END}", 3, 1), (f"ab{END}", 3, 0)]
-    assert start([{"text": "ba"}]) == (f"ba{END}", 3, 1)
-    assert start(rows, added_tokens=["ab"]) == (f"ab{END}", 2, 1)
-    assert start(rows, ("pre-tokenize", shout)) == (f"AB{END}", 3, 1)
-    (entry,) = Path("run/tokens").glob("*.npz")
-    entry.write_bytes(entry.read_bytes().replace(b"\x20\0\0\0\x21", b"\x22\0\0\0\x21"))
-    assert start(rows, ("pre-tokenize", shout)) == (f"AB{END}", 3, 1)
-    chat = [{"messages": [say("user", "q"), say("assistant", "a")]}]
-    assert start(chat)[0] != start(chat, chat_template=WITH_CALLS)[0] == f"q{END}a{END}"
 
 
 def test_dtype_options_and_a_template_file_reach_the_model(tiny, capsys):
@@ -264,23 +256,20 @@ def test_dtype_options_and_a_template_file_reach_the_model(tiny, capsys):
             causal_lm(tiny, PAIRS, **settings)
 
 
-class OwnKeys(CausalLMConfig):
+class OwnDefault(CausalLMConfig):
     packing: bool = True
-    dtype: str = "mine"
 
 
-def test_a_subclass_keeps_keys_of_its_own_with_our_newer_names(tiny, capsys):
+def test_a_subclass_can_change_a_default(tiny):
     class Theirs(CausalLMTrainer):
-        config: OwnKeys
+        config: OwnDefault
 
-    trainer = Theirs({"model": tiny, "train_file": write_rows(PAIRS)})
-    assert len(texts(trainer)) == len(PAIRS) and trainer.config.dtype == "mine"
-    assert "OwnKeys declares `packing` itself" in capsys.readouterr().err
+    assert len(texts(Theirs({"model": tiny, "train_file": write_rows(PAIRS)}))) == 2
 
 
 def test_preview_marks_what_is_learnt_and_loads_no_weights(tiny, capsys, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
-    rows = [{"messages": [say("user", "é\x1b"), say("assistant", "ü")]}, PAIRS[0], PAIRS[0]]
+    rows = [{"messages": [say("user", "é\x1b"), say("assistant", "ü")], "id": 7}, *[PAIRS[0]] * 2]
     recipe = {"trainer": "causal-lm", "model": tiny, "train_file": write_rows(rows)}
     Path("recipe.json").write_text(json.dumps(recipe | {"output_dir": "run"}))
     assert main(["preview", "recipe.json", "--examples", "1"]) == 0
@@ -288,6 +277,7 @@ def test_preview_marks_what_is_learnt_and_loads_no_weights(tiny, capsys, monkeyp
         "What is learnt stands between [[ and ]].\n\n--- example 1: 26 tokens, 3 learnt\n"
         f"<|turn|>user\né\\x1b{END}\n<|turn|>assistant\n[[ü{END}]]\n\n\n"
         "train: 3 sequences of 6 to 26 tokens (median 6); 7 of 38 are learnt\n"
+        "Columns that are not tokenised: id\n"
     )
     assert not Path("run").exists()
     assert main(["preview", "recipe.json", "trainer=demo"]) == 2

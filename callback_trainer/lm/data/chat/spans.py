@@ -7,7 +7,7 @@ ends with the first stop token behind its last words.
 
 import bisect
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .template import Template, mark, shared_start
@@ -22,21 +22,33 @@ class Unsure(Exception):
 
 
 class Span(NamedTuple):
+    """The characters of a written chat that one answer takes up."""
+
     start: int
     end: int
     stop: str | None
     """The token that generation should stop at, if the template closes the turn with one."""
 
 
-def find_spans(template: Template, turns: Sequence[Turn]) -> tuple[str, dict[int, Span]]:
-    """The chat as text, and for the index of each turn to learn, its characters."""
+class WrittenChat(NamedTuple):
+    """A chat as its template writes it."""
+
+    text: str
+    spans: dict[int, Span]
+    """By the index of each turn to learn."""
+    dropped: Collection[int] = ()
+    """The indices of the turns whose words are not in the text."""
+
+
+def find_spans(template: Template, turns: Sequence[Turn]) -> WrittenChat:
     text = template.render(turns)
     template.check_spelling(turns, text)
     for place in _PLACES:
         chat = _MarkedChat(template, turns, place)
         if chat.unmarked() == text:
             chat.check_nothing_is_lost()
-            return text, {index: chat.span(index) for index in answers_to_learn(turns)}
+            spans = {index: chat.span(index) for index in answers_to_learn(turns)}
+            return WrittenChat(text, spans, chat.dropped)
     raise Unsure("what it writes depends on the very words of a message")
 
 
@@ -58,23 +70,26 @@ def _marked(turn: Turn, index: int, place: re.Pattern[str]) -> Turn:
 
 
 class _MarkedChat:
+    """A chat that was written out with a mark in each turn."""
+
     def __init__(self, template: Template, turns: Sequence[Turn], place: re.Pattern[str]) -> None:
-        self.template, self.given = template, turns
+        self.template = template
         self.turns = [_marked(turn, index, place) for index, turn in enumerate(turns)]
         self.text = template.render(self.turns)
         self.indices = {mark(index): index for index in range(len(turns))}
         self.marks = list(re.finditer("|".join(self.indices), self.text))
         self.places = {self.indices[found[0]]: found.start() for found in self.marks}
+        marked = [index for index, turn in enumerate(turns) if turn is not self.turns[index]]
+        self.dropped = [index for index in marked if index not in self.places]
 
     def unmarked(self) -> str:
         return re.sub("|".join(self.indices), "", self.text)
 
     def check_nothing_is_lost(self) -> None:
-        for index, turn in enumerate(self.turns):
-            is_marked = turn is not self.given[index]
-            # Some templates take the words before a call for thoughts, and drop them later.
-            may_go = turn["role"] in ("system", "developer") or "tool_calls" in turn
-            if is_marked and index not in self.places and not may_go:
+        for index in self.dropped:
+            turn = self.turns[index]
+            # The user may allow these two. Templates take the words before a call for thoughts.
+            if turn["role"] not in ("system", "developer") and "tool_calls" not in turn:
                 raise Unsure(f"it leaves out message {index + 1} ({turn['role']})")
         for index, turn in enumerate(self.turns):
             for number in range(len(turn.get("tool_calls", ()))):

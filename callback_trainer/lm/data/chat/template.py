@@ -28,7 +28,7 @@ def mark(number: int) -> str:
 
 
 class Spelling(NamedTuple):
-    """Templates differ in the form that they want a turn in."""
+    """One of the forms in which templates want a turn."""
 
     parts: bool
     """Content is a list of parts, and not text."""
@@ -56,7 +56,9 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-class Ending(NamedTuple):
+class TurnEnding(NamedTuple):
+    """How a template closes an assistant's turn."""
+
     stop: str | None
     """The token with which the assistant stops, if the template writes one."""
     header: str
@@ -75,26 +77,31 @@ class Template:
         stops: Collection[str],
         options: Mapping[str, Any],
         spelling: Spelling,
-        endings: dict[Any, Ending],
+        endings: dict[Any, TurnEnding],
     ) -> None:
         self._tokenizer, self._stops = tokenizer, stops
-        self._options, self._spelling, self._endings = options, spelling, endings
+        self._options = {**options, "add_generation_prompt": False}
+        self._spelling, self._endings = spelling, endings
         self._kind = spelling, repr({**options, "tools": "tools" in options})
 
     def render(self, turns: Sequence[Turn], **options: Any) -> str:
         return str(self._apply(turns, tokenize=False, **options))
 
+    def render_all(self, chats: Sequence[Sequence[Turn]]) -> list[str]:
+        spelt = [list(map(self._spelling.spell, turns)) for turns in chats]
+        return list(self._tokenizer.apply_chat_template(spelt, tokenize=False, **self._options))
+
     def tokens(self, turns: Sequence[Turn]) -> list[int]:
         return list(self._apply(turns, return_dict=False))
 
-    def writes(self, text: str, turns: Sequence[Turn], **options: Any) -> bool:
+    def leaves_out_tools(self, turns: Sequence[Turn], text: str) -> bool:
         try:
-            return self.render(turns, **options) == text
-        except Exception:  # templates raise whatever they like
+            return "tools" in self._options and self.render(turns, tools=None) == text
+        except Exception:  # a template that cannot do without them reads them
             return False
 
     def _apply(self, turns: Sequence[Turn], **options: Any) -> Any:
-        options = {**self._options, "add_generation_prompt": False, **options}
+        options = {**self._options, **options}
         return self._tokenizer.apply_chat_template(
             list(map(self._spelling.spell, turns)), **options
         )
@@ -119,14 +126,14 @@ class Template:
         header = self.render([*turns, answer]).partition(answer["content"])[0]
         return prompted if header.strip() == prompted.strip() else header
 
-    def ending(self, calls: bool, next_role: str | None) -> Ending:
+    def ending(self, calls: bool, next_role: str | None) -> TurnEnding:
         """How an assistant's turn ends, by whether it calls tools and by who speaks next."""
         key = self._kind, calls, next_role
         if key not in self._endings:
             self._endings[key] = self._find_ending(calls, next_role)
         return self._endings[key]
 
-    def _find_ending(self, calls: bool, next_role: str | None) -> Ending:
+    def _find_ending(self, calls: bool, next_role: str | None) -> TurnEnding:
         last = self._tail(calls, None)
         followed = self._tail(calls, next_role or ("tool" if calls else "user"))
         # What follows the answer in both places closes it. The rest opens the next turn, or
@@ -143,11 +150,13 @@ class Template:
         if text_is_closed and (calls or not closers):
             closers = [*closers, *(piece for piece in tail[len(shared) :] if piece in stops)]
         if closers:
-            return Ending(next((piece for piece in closers if piece in stops), closers[-1]), header)
+            return TurnEnding(
+                next((piece for piece in closers if piece in stops), closers[-1]), header
+            )
         # Some models stop with the token that opens the next turn.
         after = [piece for piece in tail[len(shared) :] if piece.strip()][:1]
         is_token = after and after[0] in self._tokenizer.get_added_vocab()
-        return Ending(after[0] if is_token else None, header)
+        return TurnEnding(after[0] if is_token else None, header)
 
     def _markers(self, pieces: list[str]) -> list[str]:
         """The added tokens among `pieces`, up to the one with which turns open."""

@@ -1,11 +1,13 @@
 """Chats, however they are spelt, as the turns and tools that chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ....core.errors import suggest
-from ..cells import DataError, as_json, as_text, column_name, is_blank
+from ..cells import DataError, as_json, as_plain, as_text, column_name, is_blank, is_missing
+from ..other_columns import MEDIA
 
 Turn = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -15,6 +17,13 @@ _OTHER_ROLES = {
     "human": "user",
 }
 _SHAPE = 'a chat is a list such as [{"role": "user", "content": "Hi"}, ...]'
+_LEARN_FLAGS = (
+    *("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "learn"),
+    *("train", "training", "trainable", "train_on_turn"),
+)
+_SKIP_FLAGS = ("masked", "ignore", "skip")
+# Whether `mask: true` hides a turn or marks it differs from one library to the next.
+_UNCLEAR_FLAG = re.compile(r"(^|_)(train|loss|mask|learn|weight|label|ignore|skip)")
 
 
 def as_turns(value: Any, where: str) -> list[Turn]:
@@ -28,11 +37,14 @@ def as_turns(value: Any, where: str) -> list[Turn]:
 
 
 def _turn(given: Mapping[str, Any], where: str) -> Turn:
-    turn = {column_name(key): item for key, item in given.items() if item is not None}
+    if len(given) == 2 and given.get("role") in _ROLES and type(given.get("content")) is str:
+        return {"role": given["role"], "content": as_text(given["content"], "content", where)}
+    filled = {key: item for key, item in given.items() if not is_missing(item)}
+    turn = {column_name(str(key)): as_plain(item) for key, item in filled.items()}
     for theirs, ours in (("from", "role"), ("value", "content")):
         if theirs in turn and ours not in turn:
             turn[ours] = turn.pop(theirs)
-    role = column_name(turn.get("role", ""))
+    role = column_name(str(turn.get("role", "")))
     if role == "function_call":  # ShareGPT has the call in place of the text
         turn["function_call"] = turn.pop("content", None)
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
@@ -41,14 +53,48 @@ def _turn(given: Mapping[str, Any], where: str) -> Turn:
     role = _OTHER_ROLES.get(role, role)
     if role not in _ROLES:
         raise DataError(f"{where} has the role {role!r}. {suggest(role, _ROLES)}")
-    if turn.get("weight", 1) not in (0, 1):
-        raise DataError(f"{where} has the weight {turn['weight']!r}. Use 0 or 1.")
+    if media := [key for key in turn if MEDIA.fullmatch(key) and not is_blank(turn[key])]:
+        raise DataError(f"{where} has `{media[0]}`. Remove images and other media.")
+    if _is_flagged_out(turn, role, where):
+        turn["weight"] = 0
     turn |= {"role": role, "content": _content(turn.get("content"), role, where)}
     if calls:
         calls = as_json(calls, f"{where}: tool calls are a list of objects")
         listed = calls if isinstance(calls, list) else [calls]
         turn["tool_calls"] = [_call(call, where) for call in listed]
     return turn
+
+
+def _is_flagged_out(turn: Turn, role: str, where: str) -> bool:
+    """Whether a flag says that the turn is not to be learnt."""
+    verdicts = set()
+    for key in filter(_UNCLEAR_FLAG.search, turn):
+        if key not in (*_LEARN_FLAGS, *_SKIP_FLAGS):
+            raise DataError(
+                f"{where} has `{key}`, whose meaning is unclear. Remove it, and give an answer "
+                "that is not to be learnt `weight: 0`."
+            )
+        try:
+            is_learnt = as_flag(turn[key]) == (key in _LEARN_FLAGS)
+        except ValueError:
+            raise DataError(f"{where} has the {key} {turn[key]!r}. Use 0 or 1.") from None
+        # Many data sets give every turn the weight 1, and mean the usual thing by it.
+        if is_learnt and role != "assistant" and key != "weight":
+            raise DataError(
+                f"{where} is to be learnt by its `{key}`, but only the assistant's turns are. "
+                "Remove the flag, or give the chat as `text`."
+            )
+        verdicts.add(is_learnt)
+    if len(verdicts) > 1:
+        raise DataError(f"{where} has flags that contradict each other. Keep `weight` alone.")
+    return False in verdicts
+
+
+def as_flag(value: Any) -> bool:
+    spelling = str(value).strip().lower().removesuffix(".0")
+    if spelling not in ("true", "1", "false", "0"):
+        raise ValueError(value)
+    return spelling in ("true", "1")
 
 
 def _content(value: Any, role: str, where: str) -> str:
@@ -102,3 +148,18 @@ def template_options(row: Mapping[str, Any], where: str) -> dict[str, Any]:
         tools = [as_json(tool, f"{where}: a tool must be an object") for tool in tools]
         return options | {"tools": tools}
     return options
+
+
+def turns_in_cell(cell: str, where: str) -> Any:
+    """A table has no lists, so it holds turns as JSON. Any other cell stays the text that it is."""
+    if not re.match(r"\s*\[\s*\{", cell):
+        return cell
+    try:
+        items = json.loads(cell)
+    except (ValueError, RecursionError):
+        if re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", cell):
+            raise DataError(f"{where}: {_SHAPE}, written as JSON, not {cell!r:.60}.") from None
+        return cell
+    keys = set(map(column_name, items[0]))
+    is_turn = keys & {"role", "from"} and keys & {"content", "value", "tool_calls"}
+    return items if is_turn else cell

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ....config.imports import import_extra
-from ...config import DatasetSplit
 from ..cells import DataError
 from ..formats import Cells
 
@@ -25,39 +24,24 @@ def read_parquet(path: Path) -> Iterator[Cells]:
 
 def is_dataset(data: Any) -> bool:
     """Whether it is a `datasets.Dataset`, without importing that library."""
-    return any(cls.__module__ == "datasets.arrow_dataset" for cls in type(data).__mro__)
+    return is_from_datasets(data) and hasattr(data, "format")
+
+
+def is_from_datasets(data: Any) -> bool:
+    return any(cls.__module__.startswith("datasets.") for cls in type(data).__mro__)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object all the keys of its column, and fills those it lacked with null."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def read_dataset(dataset: Any, name: str) -> Iterator[Cells]:
     if dataset.format["type"] == "custom":  # its rows are what its transform makes of them
         return ((f"{name}, row {number}", row.items()) for number, row in enumerate(dataset, 1))
     return _cells(dataset.with_format("arrow").iter(_BATCH_ROWS), name)
-
-
-def load_dataset(source: DatasetSplit | Path, default_split: str | None) -> Any:
-    """A folder of several splits gives `default_split`, unless `source` names one."""
-    datasets = import_extra("datasets", "hf")
-    wanted = source if isinstance(source, DatasetSplit) else DatasetSplit(dataset=str(source))
-    split = default_split if isinstance(source, Path) else source.split
-    name = wanted.dataset
-    try:
-        if any(Path(name, file).exists() for file in ("state.json", "dataset_dict.json")):
-            found = datasets.load_from_disk(name)
-        else:
-            part = None if isinstance(source, Path) else split
-            found = datasets.load_dataset(name, wanted.subset, split=part, revision=wanted.revision)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise DataError(f"Cannot load the data set {name}: {cause}") from error
-    splits = dict(found) if isinstance(found, dict) else {"train": found}
-    if split is None and len(splits) == 1:
-        (split,) = splits
-    if split not in splits and (isinstance(found, dict) or Path(name, "state.json").exists()):
-        raise DataError(
-            f"{name} has the splits {', '.join(splits)}. Choose one, as in "
-            f"{{dataset: {name}, split: {list(splits)[-1]}}}."
-        )
-    return found[split] if isinstance(found, dict) else found
 
 
 def _cells(batches: Iterable[Any], name: str) -> Iterator[Cells]:

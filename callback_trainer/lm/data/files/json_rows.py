@@ -29,6 +29,8 @@ _DECODER = json.JSONDecoder(
 
 
 class _Cursor:
+    """A place in a JSON file, of which only the text from there on is held."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._pieces = path, read_pieces(path, _PIECE)
         self.text, self.at, self.line = "", 0, 1

@@ -3,12 +3,13 @@
 import csv
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..cells import MAX_ROW_CHARACTERS, DataError, column_name, too_long
-from ..formats import FORMS, Cells, Forms, Row, describe_forms, forms_among, make_row
+from ..chat.turns import turns_in_cell
+from ..formats import FORMS, TEXT_OR_TURNS, Cells, Forms, Row, describe_forms, forms_among, make_row
 from .arrow_rows import read_parquet
 from .json_rows import read_json
 from .lines import read_lines
@@ -17,8 +18,16 @@ _HEADER_WITHIN = 20
 _NO_DELIMITER = "\udc80"  # never in a line that was read
 
 
-def read_rows(path: Path, forms: Forms = FORMS) -> Iterator[Row]:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+def is_readable(path: Path) -> bool:
+    return _suffix(path) in _READERS
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: Path, forms: Forms = FORMS, ignored: Collection[str] = ()) -> Iterator[Row]:
+    suffix = _suffix(path)
     if suffix not in _READERS and path.exists():
         raise DataError(f"{path} is of no known kind. Its name must end in {', '.join(_READERS)}.")
     if suffix not in _READERS:
@@ -26,15 +35,15 @@ def read_rows(path: Path, forms: Forms = FORMS) -> Iterator[Row]:
             f"There is no {path}. For a data set on the Hub, write {{dataset: NAME, split: train}}."
         )
     try:
-        yield from checked_rows(_READERS[suffix](path, forms), forms)
+        yield from checked_rows(_READERS[suffix](path, forms), forms, ignored)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"Cannot read {path}: {cause}.") from None
 
 
-def checked_rows(rows: Iterable[Cells], forms: Forms) -> Iterator[Row]:
+def checked_rows(rows: Iterable[Cells], forms: Forms, ignored: Collection[str]) -> Iterator[Row]:
     for where, cells in rows:
-        if (row := make_row(cells, where, forms)) is not None:
+        if (row := make_row(cells, where, forms, ignored)) is not None:
             yield row
 
 
@@ -70,7 +79,8 @@ def _read_table(path: Path, forms: Forms) -> Iterator[Cells]:
                 f"{where}: the row has {len(cells)} cells, and the header {named}. Put a cell that "
                 f'holds {dialect["delimiter"]!r} or a line break in "quotes".'
             )
-        yield where, zip(header, cells, strict=False)
+        row = zip(header, cells, strict=False)
+        yield where, [(k, turns_in_cell(v, where) if k in TEXT_OR_TURNS else v) for k, v in row]
 
 
 def _find_header(

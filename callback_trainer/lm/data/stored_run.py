@@ -1,0 +1,80 @@
+"""A run that goes on makes its examples as it did before, and holds out no row that it learnt."""
+
+from pathlib import Path
+from typing import Any
+
+from ...checkpoint.errors import CheckpointError
+from ...checkpoint.stored import stored_checkpoint, stored_settings
+from ..config import CausalLMConfig
+from .chat.omissions import PARTS
+from .tokenizer import model_length
+
+_LENGTH_OF_FORMATS_1_AND_2 = 1024
+
+
+def settle_from_stored_run(config: CausalLMConfig, run: Path) -> None:
+    """Set the data's keys that are unset to what the run had, so that checkpoints record them."""
+    for key, value in _data_settings(config, run, config.resume).items():
+        is_moot = (key == "join_texts" and config.packing) or key == "eval_share"
+        if getattr(config, key) is None and value is not None and not is_moot:
+            setattr(config, key, value)
+    if config.eval_share and config.eval_split is None:
+        config.eval_split = "content"
+
+
+def _data_settings(config: CausalLMConfig, run: Path, resume: Any) -> dict[str, Any]:
+    checkpoint = stored_checkpoint(run, resume)
+    stored = {} if checkpoint is None else stored_settings(checkpoint)
+    if "train_file" not in stored:
+        return {}
+    if "join_texts" not in stored:  # formats 1 and 2 lack these keys, and acted as follows
+        stored = {"eval_split": "even"} | stored
+        stored["join_texts"] = stored.get("packing") is not True
+        stored["template_may_omit"] = list(PARTS)
+        default = min(model_length(config), _LENGTH_OF_FORMATS_1_AND_2)
+        stored["max_length"] = stored["max_length"] or default
+    if not stored["eval_share"]:
+        stored["eval_split"] = None
+    keys = ("eval_share", "eval_split", "max_length", "join_texts", "template_may_omit")
+    return {key: stored[key] for key in keys}
+
+
+class StoredData:
+    """Refuses a checkpoint that does not fit the datasets, and removes tokens that are stale."""
+
+    def pre_load_callback(self, trainer: Any, path: Path) -> None:
+        config = trainer.config
+        stored = _data_settings(config, trainer.run_folder, path)
+        if stored and config.eval_share:
+            _check_held_out(config, stored, path)
+        # The datasets are made before a checkpoint is fetched from a mirror or named to `load`.
+        unset = [key for key in ("max_length", "join_texts") if getattr(config, key) is None]
+        dataset = getattr(trainer.train_dataloader, "dataset", None)
+        if missed := [key for key in unset if stored.get(key) and _acts(key, stored, dataset)]:
+            settings = " and ".join(f"`{key}: {str(stored[key]).lower()}`" for key in missed)
+            raise CheckpointError(f"{path} made other sequences of the rows. Set {settings}.")
+
+    def post_train_callback(self, trainer: Any) -> None:
+        store = trainer.token_store
+        store.remove_all_but(set().union(*trainer.gather(store.in_use)))
+
+
+def _acts(key: str, stored: dict[str, Any], dataset: Any) -> bool:
+    """Whether the stored value of `key` would have given other sequences."""
+    counts = getattr(dataset, "counts", {})
+    if key == "join_texts":
+        return bool(counts.get("texts"))
+    return bool(counts.get("longest", 0) > stored["max_length"])
+
+
+def _check_held_out(config: CausalLMConfig, stored: dict[str, Any], path: Path) -> None:
+    share, method = stored["eval_share"], stored["eval_split"]
+    # By content, a smaller share holds out some of the same rows, and no others.
+    is_within = config.eval_share == share or (method == "content" and config.eval_share < share)
+    if is_within and config.eval_split == method:
+        return
+    remedy = f"eval_split: {method}" if is_within else f"eval_share: {share:g}"
+    raise CheckpointError(
+        f"{path} has trained on rows that this run would hold out. Set `{remedy}`, or evaluate on "
+        "new rows with eval_file, or start afresh in another output_dir."
+    )
