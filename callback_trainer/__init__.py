@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .core.errors import CallbackError, UserError
 from .core.handles import Handle
-from .core.markers import SET_NONE, Skip, priority
+from .core.markers import SET_NONE, Skip, only_watches, priority
 from .core.mixin import CallbackMixin, add_global_callback
 from .core.wrapper import callback_wrapper
 
@@ -21,20 +21,24 @@ if TYPE_CHECKING:
     from .callbacks.nan_guard import NaNGuard
     from .callbacks.rollback import Rollback
     from .callbacks.time_limit import TimeLimit
-    from .checkpoint.errors import CheckpointError
+    from .checkpoint.errors import CheckpointError, writing
     from .config.errors import ConfigError
     from .config.hooks import CheckpointHook, HooksConfig, LossLog, OtherLog, TrainStepHook
+    from .config.imports import import_extra
     from .config.recipes import build_trainer
-    from .config.schema import TrainerConfig
+    from .config.run_files import replace_text
+    from .config.schema import Count, Interval, Positive, Rate, TrainerConfig
+    from .data.batches import IGNORED_LABEL
     from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
     from .diagnostics.trace import trace_callbacks
     from .distributed.placement.meta_init import load_shards
     from .errors import TrainingError
     from .integrations.mirror.callback import Mirror
     from .integrations.trackers.callback import Track
-    from .lm.config import CausalLMConfig
-    from .lm.trainer import CausalLMTrainer
+    from .randomness import preserved_randomness
     from .tasks.dpo import DPOConfig, DPOTrainer
+    from .tasks.reward import RewardConfig, RewardTrainer
+    from .tasks.sft import CausalLMConfig, CausalLMTrainer
     from .training.control import Control, Ending
     from .training.decorators import every, main_process_only, training_only
     from .training.state import TrainerState
@@ -55,14 +59,18 @@ _LAZY = {
     "callbacks.time_limit": ["TimeLimit"],
     "integrations.mirror.callback": ["Mirror"],
     "integrations.trackers.callback": ["Track"],
-    "lm.config": ["CausalLMConfig"],
-    "lm.trainer": ["CausalLMTrainer"],
+    "tasks.reward": ["RewardConfig", "RewardTrainer"],
+    "tasks.sft": ["CausalLMConfig", "CausalLMTrainer"],
+    "randomness": ["preserved_randomness"],
+    "config.imports": ["import_extra"],
+    "config.run_files": ["replace_text"],
+    "data.batches": ["IGNORED_LABEL"],
     "tasks.dpo": ["DPOConfig", "DPOTrainer"],
-    "checkpoint.errors": ["CheckpointError"],
+    "checkpoint.errors": ["CheckpointError", "writing"],
     "config.errors": ["ConfigError"],
     "config.hooks": ["CheckpointHook", "HooksConfig", "LossLog", "OtherLog", "TrainStepHook"],
     "config.recipes": ["build_trainer"],
-    "config.schema": ["TrainerConfig"],
+    "config.schema": ["Count", "Interval", "Positive", "Rate", "TrainerConfig"],
     "training.decorators": ["every", "main_process_only", "training_only"],
     "distributed.placement.meta_init": ["load_shards"],
     "errors": ["TrainingError"],
@@ -73,6 +81,7 @@ _LAZY = {
 
 __all__ = [
     "EMA",
+    "IGNORED_LABEL",
     "SET_NONE",
     "CallbackError",
     "CallbackMixin",
@@ -82,6 +91,7 @@ __all__ = [
     "CheckpointHook",
     "ConfigError",
     "Control",
+    "Count",
     "DPOConfig",
     "DPOTrainer",
     "EarlyStopping",
@@ -89,6 +99,7 @@ __all__ = [
     "GenerateSamples",
     "Handle",
     "HooksConfig",
+    "Interval",
     "LoRA",
     "LossLog",
     "Mirror",
@@ -96,7 +107,11 @@ __all__ = [
     "NaNGuard",
     "NonFiniteError",
     "OtherLog",
+    "Positive",
     "PrecisionChecker",
+    "Rate",
+    "RewardConfig",
+    "RewardTrainer",
     "Rollback",
     "Skip",
     "TimeLimit",
@@ -111,11 +126,16 @@ __all__ = [
     "build_trainer",
     "callback_wrapper",
     "every",
+    "import_extra",
     "load_shards",
     "main_process_only",
+    "only_watches",
+    "preserved_randomness",
     "priority",
+    "replace_text",
     "trace_callbacks",
     "training_only",
+    "writing",
 ]
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

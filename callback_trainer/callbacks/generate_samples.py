@@ -7,11 +7,8 @@ import torch
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from ..checkpoint.errors import writing
-from ..config.errors import ConfigError
-from ..config.run_files import replace_text
-from ..config.schema import Positive
-from ..training.trainer import Trainer
+from callback_trainer import ConfigError, Positive, Trainer, replace_text, writing
+
 from .base import CHECKED
 
 # All that ends a line or a cell for some reader.

@@ -15,7 +15,7 @@ from ..config.recipes import Recipe, config_class_of
 from ..core.errors import printable
 from ..data.batches import IGNORED_LABEL
 from ..lm.data.stored_run import settle_from_stored_run
-from ..lm.trainer import CausalLMTrainer
+from ..lm.trainer import LMTrainer
 
 _OPEN, _CLOSE = "[[", "]]"
 
@@ -27,10 +27,8 @@ class _Shown(Exception):
 def preview(arguments: argparse.Namespace) -> None:
     recipe = Recipe.read(arguments.recipe, arguments.overrides)
     cls = recipe.trainer_class()
-    if not issubclass(cls, CausalLMTrainer):
-        raise ConfigError(
-            f"preview is for causal-lm, dpo and their subclasses, not {cls.__name__}."
-        )
+    if not issubclass(cls, LMTrainer):
+        raise ConfigError(f"preview is for language tasks, such as causal-lm, not {cls.__name__}.")
     if arguments.examples < 0:
         raise ConfigError(f"--examples takes a count, not {arguments.examples}.")
     config: Any = recipe.config(config_class_of(cls))
@@ -39,14 +37,14 @@ def preview(arguments: argparse.Namespace) -> None:
 
     other_columns: dict[str, None] = {}
 
-    def note_columns(trainer: CausalLMTrainer, rows: Iterable[Any]) -> Iterator[Any]:
+    def note_columns(trainer: LMTrainer, rows: Iterable[Any]) -> Iterator[Any]:
         def noted(row: Any) -> Any:
             other_columns.update(dict.fromkeys(getattr(row, "other_columns", ())))
             return row
 
         return map(noted, rows)
 
-    def show(trainer: CausalLMTrainer) -> None:
+    def show(trainer: LMTrainer) -> None:
         datasets = {split: trainer.create_data(split) for split in ("train", "eval")}
         if datasets["train"] is None:
             raise ConfigError("There is no data to preview. Set train_file.")

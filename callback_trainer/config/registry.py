@@ -10,11 +10,10 @@ from .imports import import_object
 # Import paths, so that nothing heavy loads until a recipe asks for it.
 BUILT_IN_TRAINERS = {
     "demo": "callback_trainer.tasks.demo:DemoTrainer",
-    "causal-lm": "callback_trainer.lm.trainer:CausalLMTrainer",
+    "causal-lm": "callback_trainer.tasks.sft:CausalLMTrainer",
     "dpo": "callback_trainer.tasks.dpo:DPOTrainer",
+    "reward": "callback_trainer.tasks.reward:RewardTrainer",
 }
-# Built in since 0.2.0. A program may have had a trainer of this name before, and that one wins.
-_YIELDING = {"dpo"}
 BUILT_IN_CALLBACKS = {
     "EarlyStopping": "callback_trainer.callbacks.early_stopping:EarlyStopping",
     "EMA": "callback_trainer.callbacks.ema:EMA",
@@ -42,11 +41,9 @@ def register_trainer(cls: type, names: object) -> None:
     listed = (names,) if isinstance(names, str) else names
     if not isinstance(listed, tuple | list) or not all(isinstance(n, str) and n for n in listed):
         raise ConfigError(f"{cls.__name__}.name must be a string or a tuple of them: {names!r}.")
-    listed = [n for n in listed if n not in _YIELDING or BUILT_IN_TRAINERS[n] != _path(cls)]
     for name in listed:
         holder = _trainers.get(name)
-        built_in = _path(cls) if name in _YIELDING else BUILT_IN_TRAINERS.get(name, _path(cls))
-        taken_by = _path(holder) if holder else built_in
+        taken_by = _path(holder) if holder else BUILT_IN_TRAINERS.get(name, _path(cls))
         if taken_by != _path(cls) and not (holder and _same_source(holder, cls)):
             raise ConfigError(
                 f"The trainer name {name!r} is taken by {taken_by}. Give {cls.__name__} another."

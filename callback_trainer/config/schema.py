@@ -30,9 +30,13 @@ def _interval(value: Any) -> Any:
 
 
 Interval = Annotated[int | Literal["epoch"] | None, BeforeValidator(_interval)]
+"""The type of a key that says when: a count of updates, `epoch`, or `None` for never."""
 Positive = Annotated[int, Field(gt=0)]
+"""The type of a key or an argument that is a whole number above 0."""
 Count = Annotated[int, Field(ge=0)]
+"""The type of a key or an argument that is a whole number from 0."""
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+"""The type of a key or an argument that is a finite number from 0."""
 
 
 class TrainerConfig(Settings):

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from ..tensors import map_tensors
 
 IGNORED_LABEL = -100
+"""The label of a token that does not count in the loss."""
 MAPPINGS = (dict, Mapping)  # the first is the quicker test
 
 

@@ -1,1 +1,19 @@
-"""The toolkit for language tasks."""
+"""The toolkit for language tasks. docs/writing-a-task.md shows how to build one on it."""
+
+from ..data.batches import IGNORED_LABEL
+from .config import LMConfig
+from .data.cells import DataError
+from .data.tokenize import Example
+from .pair_trainer import PairTrainer
+from .reference import ReferenceTrainer
+from .trainer import LMTrainer
+
+__all__ = [
+    "IGNORED_LABEL",
+    "DataError",
+    "Example",
+    "LMConfig",
+    "LMTrainer",
+    "PairTrainer",
+    "ReferenceTrainer",
+]

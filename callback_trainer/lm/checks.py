@@ -1,4 +1,4 @@
-"""Settings of `causal-lm` that can only be judged with the trainer or a checkpoint at hand."""
+"""Settings of a language task that can only be judged with the trainer at hand."""
 
 from typing import Any
 
@@ -20,4 +20,12 @@ class SettingChecks:
                 "Weights are trained in 16 bits, where small updates are lost to rounding. Add "
                 "LoRA, or use `dtype: float32` with `mixed_precision: bf16`.",
                 "WARNING",
+            )
+
+    def pre_train_callback(self, trainer: Any) -> None:
+        model = trainer.unwrapped_model
+        if getattr(model, "is_quantized", False) and not hasattr(model, "peft_config"):
+            raise ConfigError(
+                "The model is quantised, and quantised weights cannot learn. Add the LoRA "
+                "callback, or load the model without quantisation."
             )

@@ -1,4 +1,4 @@
-"""The keys of the `causal-lm` trainer. docs/language-models.md explains them."""
+"""The keys that all language tasks share. docs/language-models.md explains them."""
 
 import glob
 import os
@@ -99,8 +99,8 @@ Data = Annotated[Source | list[Source] | None, BeforeValidator(_find_data)]
 Omission = Literal["system", "tools", "reasoning", "earlier_reasoning"]
 
 
-class CausalLMConfig(TrainerConfig):
-    """The settings of `causal-lm`."""
+class LMConfig(TrainerConfig):
+    """The settings that all language tasks share."""
 
     model: str
     """A name on the Hugging Face Hub, or a folder."""
@@ -155,13 +155,13 @@ class CausalLMConfig(TrainerConfig):
         return found if isinstance(found, str) and os.path.isdir(found) else name
 
     @model_validator(mode="after")
-    def _one_source_of_evaluation(self) -> "CausalLMConfig":
+    def _one_source_of_evaluation(self) -> "LMConfig":
         if self.eval_file and self.eval_share:
             raise ValueError("Set eval_file or eval_share, not both.")
         return self
 
     @model_validator(mode="after")
-    def _one_way_to_fill_sequences(self) -> "CausalLMConfig":
+    def _one_way_to_fill_sequences(self) -> "LMConfig":
         if self.packing and self.join_texts:
             raise ValueError("Set packing or join_texts, not both.")
         return self

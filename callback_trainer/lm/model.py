@@ -1,7 +1,7 @@
 """Loading the model that a recipe names."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ import torch
 from ..config.errors import ConfigError
 from ..config.imports import import_extra
 from ..randomness import preserved_randomness
-from .config import CausalLMConfig
+from .config import LMConfig
+from .sharded_load import MustLoadWhole, open_pretrained
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "trust_remote_code", "local_files_only")
 
@@ -18,13 +19,13 @@ def transformers() -> Any:
     return import_extra("transformers", "hf")
 
 
-def hub_options(config: CausalLMConfig) -> dict[str, Any]:
+def hub_options(config: LMConfig) -> dict[str, Any]:
     """Those of `model_options` that say which files to read, for the tokenizer too."""
     return {key: value for key, value in config.model_options.items() if key in _HUB_OPTIONS}
 
 
 @contextlib.contextmanager
-def explained(config: CausalLMConfig) -> Iterator[None]:
+def explained(config: LMConfig) -> Iterator[None]:
     """Turns a failure to load into a message about the recipe."""
     try:
         yield
@@ -39,28 +40,56 @@ def explained(config: CausalLMConfig) -> Iterator[None]:
         ) from error
 
 
-def load_model(config: CausalLMConfig, for_shards: bool, warn: Callable[[str], None]) -> Any:
+def load_model(
+    config: LMConfig,
+    model_class: str,
+    head_options: Mapping[str, Any],
+    for_shards: bool,
+    warn: Callable[[str], None],
+) -> Any:
     """With `for_shards`, the weights stay in their files until each process reads its part."""
     dtype = "auto" if config.dtype == "auto" else getattr(torch, config.dtype)
+    options, model = {**head_options, **config.model_options, "dtype": dtype}, None
     with explained(config):
-        auto = transformers().AutoModelForCausalLM
+        auto = getattr(transformers(), model_class)
         if for_shards:
-            from .sharded_load import MustLoadWhole, open_pretrained
-
             try:
-                return open_pretrained(auto, config.model, dtype=dtype, **config.model_options)
+                model = open_pretrained(auto, config.model, **options)
             except MustLoadWhole as reason:
                 warn(f"Every process loads the whole of {config.model} first, since {reason}.")
-        return auto.from_pretrained(config.model, dtype=dtype, **config.model_options)
+        if model is None:
+            model = auto.from_pretrained(config.model, **options)
+    model.load_options = options  # by which an export finds the model's other files
+    return model
 
 
-def prepare_model(model: Any, config: CausalLMConfig, vocabulary_size: int) -> None:
+def prepare_model(model: Any, config: LMConfig, vocabulary_size: int) -> None:
     """For a loaded model and for one that was passed in."""
     if vocabulary_size > model.get_input_embeddings().num_embeddings:
         _grow_vocabulary(model, vocabulary_size)
     if config.activation_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
+def predicts_tokens(model: Any) -> bool:
+    """As opposed to a model whose head judges a whole sequence."""
+    can_generate = getattr(model, "can_generate", lambda: False)()
+    return can_generate or getattr(model, "get_output_embeddings", lambda: None)() is not None
+
+
+def padding_token(tokenizer: Any) -> int:
+    return int(tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id)
+
+
+def share_padding(model: Any, tokenizer: Any) -> None:
+    """A head that judges a sequence reads its last token that is not padding.
+
+    The model and its tokenizer must agree on that token, in training and in the export.
+    """
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 
 @torch.no_grad()

@@ -1,20 +1,18 @@
-"""Opening a Hugging Face model without reading its weights. Import this module late."""
+"""Opening a Hugging Face model without reading its weights."""
 
-import collections
+import contextlib
 import copy
 import functools
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
-from transformers.utils import cached_file
 
+from .._compat.weight_files import initialise_layer, match_files
+from ..config.imports import import_extra
 from ..distributed.placement.lazy_parameters import StoredParameter, replace_parameters
 from ..randomness import preserved_randomness
 
@@ -29,18 +27,6 @@ class MustLoadWhole(Exception):
     """This model's weights cannot be left in their files. The message says why."""
 
 
-class _Source(NamedTuple):
-    """One tensor in the files, and the converter's pattern that it matches, if any."""
-
-    file: str
-    key: str
-    pattern: str | None
-
-    def read(self) -> Tensor:
-        with safe_open(self.file, framework="pt") as file:
-            return file.get_tensor(self.key)  # type: ignore[no-any-return]
-
-
 def open_pretrained(auto: Any, name: str, **options: Any) -> Any:
     """Like `auto.from_pretrained(name, **options)`, but each weight is a `StoredParameter`."""
     if changing := sorted(_CHANGING_THE_WEIGHTS.intersection(options)):
@@ -50,70 +36,50 @@ def open_pretrained(auto: Any, name: str, **options: Any) -> Any:
     model = auto.from_pretrained(name, **options | {"device_map": "meta", "use_kernels": False})
     if getattr(model, "is_quantized", False):
         raise MustLoadWhole("it is quantised")
-    readers = _match_files(model, files)
+    readers = match_files(model, files)
+    if readers is None:
+        raise MustLoadWhole("this version of transformers matches files to weights in a new way")
     saved = model.state_dict(keep_vars=True)
     by_tensor = {id(saved[key]): read for key, read in readers.items()}
-    if missing := [key for key, tensor in saved.items() if id(tensor) not in by_tensor]:
-        raise MustLoadWhole(f"its files lack {missing[0]}")
     for first, second in _tied_in_files(saved, readers):
         if not torch.equal(readers[first](), readers[second]()):
             raise MustLoadWhole(f"{first} and {second} are tied, but differ in its files")
+    _initialise_head(model, [key for key, tensor in saved.items() if id(tensor) not in by_tensor])
     # Rotary tables and the like are in no file: the constructor computes them.
     with preserved_randomness(), init_empty_weights(include_buffers=False):
         computed = type(model)(copy.deepcopy(model.config))
     for key, buffer in list(model.named_buffers(remove_duplicate=False)):
-        values = by_tensor[id(buffer)]() if key in saved else computed.get_buffer(key)
+        values = by_tensor[id(buffer)]() if id(buffer) in by_tensor else computed.get_buffer(key)
         owner, _, attribute = key.rpartition(".")
         setattr(model.get_submodule(owner), attribute, values.to(buffer.dtype, copy=True))
-    replace_parameters(model, lambda p: StoredParameter.like(p, by_tensor[id(p)]))
+    replace_parameters(
+        model, lambda p: StoredParameter.like(p, by_tensor[id(p)]) if p.is_meta else p
+    )
     if options.get("use_kernels"):
         model.set_use_kernels(True)
     return model
 
 
 def _find_files(name: str, where: dict[str, Any]) -> list[str]:
-    find = functools.partial(cached_file, name, **where)
-    if single := find("model.safetensors", _raise_exceptions_for_missing_entries=False):
-        return [single]
-    index = find("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
-    if not index:
-        raise MustLoadWhole("it has no model.safetensors")
+    find = functools.partial(import_extra("transformers.utils", "hf").cached_file, name, **where)
+    with contextlib.suppress(OSError):
+        return [find("model.safetensors")]
+    try:
+        index = find("model.safetensors.index.json")
+    except OSError:
+        raise MustLoadWhole("it has no model.safetensors") from None
     parts = json.loads(Path(index).read_bytes())["weight_map"].values()
     return [find(part) for part in sorted(set(parts))]
 
 
-def _match_files(model: Any, files: list[str]) -> dict[str, Any]:
-    """A reader for each of the model's names, by transformers' own rules for older layouts."""
-    state, prefix = model.state_dict(), model.base_model_prefix
-    rules = get_model_conversion_mapping(model)
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-    file_of: dict[str, str] = {}
-    for path in files:
-        with safe_open(path, framework="pt") as file:
-            file_of |= dict.fromkeys(file.keys(), path)
-    sources = collections.defaultdict(list)
-    for key in sorted(file_of, key=dot_natural_key):  # experts are stacked in this order
-        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
-        if name not in state and key in state:
-            name, pattern = key, None
-        if name in state:
-            sources[name].append(_Source(file_of[key], key, pattern))
-    converter_of = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-    return {
-        name: parts[0].read
-        if parts[0].pattern is None
-        else functools.partial(_convert, model, name, converter_of[parts[0].pattern], parts)
-        for name, parts in sources.items()
-    }
-
-
-def _convert(model: Any, name: str, converter: Any, parts: list[_Source]) -> Tensor:
-    converter = copy.deepcopy(converter)
-    for part in parts:
-        converter.add_tensor(name, part.key, part.pattern, part.read)
-    converted = converter.convert(name, model=model, config=model.config)[name]
-    return converted[0] if isinstance(converted, list) else converted  # type: ignore[no-any-return]
+def _initialise_head(model: Any, missing: list[str]) -> None:
+    """A new head is small, so every process makes the whole of it."""
+    for key in missing:
+        if model.can_generate() or key.startswith(f"{model.base_model_prefix}."):
+            raise MustLoadWhole(f"its files lack {key}")
+    for owner in dict.fromkeys(key.rpartition(".")[0] for key in missing):
+        if not initialise_layer(model, model.get_submodule(owner)):
+            raise MustLoadWhole(f"its files lack {owner}")
 
 
 def _tied_in_files(saved: dict[str, Tensor], readers: dict[str, Any]) -> list[tuple[str, str]]:

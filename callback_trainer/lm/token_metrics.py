@@ -57,5 +57,5 @@ class TokenMetrics:
 def _perplexity(trainer: Trainer, metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
     if f"{prefix}loss" not in metrics or not getattr(trainer, "loss_is_per_token", False):
         return {}
-    loss = metrics[f"{prefix}loss"]
+    loss = metrics.get(f"{prefix}cross_entropy", metrics[f"{prefix}loss"])
     return {f"{prefix}perplexity": math.inf if loss > 700 else math.exp(loss)}

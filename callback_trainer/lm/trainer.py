@@ -1,21 +1,22 @@
-"""The `causal-lm` trainer."""
+"""`LMTrainer`: a tokenizer, rows and a pretrained model, to which a task adds its loss."""
 
 import functools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
 from ..config.errors import ConfigError
 from ..core.wrapper import callback_wrapper
 from ..data.batches import IGNORED_LABEL
+from ..randomness import preserved_randomness
 from ..training.trainer import Trainer
 from .checks import SettingChecks
-from .config import CausalLMConfig
+from .config import LMConfig
 from .data.corpus import Corpus, in_chunks
-from .data.formats import FORMS, Forms, forms_among
+from .data.formats import FORMS, Forms
 from .data.packing import PackedRows
 from .data.sources import first_columns
 from .data.stored_run import StoredData, settle_from_stored_run
@@ -23,21 +24,44 @@ from .data.token_file import TokenFile, pad_batch
 from .data.token_store import TokenStore
 from .data.tokenize import Example, is_chat
 from .data.tokenizer import extend_tokenizer, load_tokenizer, longest_sequence, stop_also_at
-from .loss.layout import HostBatch, is_packed, is_padded
-from .loss.log_probs import LeanLoss, full_log_probabilities
-from .model import hub_options, load_model, prepare_model, transformers
+from .loss.log_probs import Scorer
+from .model import (
+    hub_options,
+    load_model,
+    padding_token,
+    predicts_tokens,
+    prepare_model,
+    share_padding,
+    transformers,
+)
+from .probes import Probe
+from .runner import ModelRunner
 from .token_metrics import TokenMetrics
 
 
-class CausalLMTrainer(Trainer):
-    """Fine-tunes a Hugging Face language model on text, completions or chats."""
+class _ProbeAtStart:
+    """Has the model measured as soon as it is placed, on all processes together."""
 
-    name = "causal-lm"
-    config: CausalLMConfig
-    callbacks = [TokenMetrics, SettingChecks, StoredData]
+    def post_init_callback(self, trainer: "LMTrainer") -> None:
+        trainer._runner.prepare(trainer.unwrapped_model, trainer.keeps_dropout)
+
+
+class LMTrainer(Trainer):
+    """The base of every language task. It has no loss: a subclass writes `loss`."""
+
+    config: LMConfig
+    callbacks = [TokenMetrics, SettingChecks, StoredData, _ProbeAtStart]
+    model_class: ClassVar[str] = "AutoModelForCausalLM"
+    """The class of transformers that loads the model, which chooses its head."""
+    head_options: ClassVar[Mapping[str, Any]] = {}
+    """What the task needs of the model's config, such as `num_labels`."""
+    keeps_dropout: ClassVar[bool] = True
+    """If false, the model's own dropout and other noise are turned off."""
     row_forms: ClassVar[Forms] = FORMS
     """The sets of columns that make a row."""
-    loss_is_per_token: ClassVar[bool] = True
+    carried_columns: ClassVar[tuple[str, ...]] = ()
+    """Columns that go into the batch beside the tokens: numbers as a tensor, others as a list."""
+    loss_is_per_token: ClassVar[bool] = False
     """Whether perplexity means anything for this class's loss."""
     uses_chat = False
     """Whether any row was a chat."""
@@ -45,7 +69,6 @@ class CausalLMTrainer(Trainer):
     __new_token_ids = range(0)
     __loaded_tokens = sys.maxsize
     __corpus: Corpus | None = None
-    __lean: LeanLoss | None = None
 
     # From rows to batches
 
@@ -69,10 +92,16 @@ class CausalLMTrainer(Trainer):
 
     @callback_wrapper
     def tokenize(self, rows: list[Mapping[str, Any]]) -> list[Example]:
-        """Some rows at a time, which tokenizers do faster than one."""
+        """An `Example` for each row. It gets many at a time, which tokenizers do faster."""
         if self.tokenizer.chat_template and any(map(is_chat, rows)):
             self.uses_chat = True
-        return self.__prepared().encode(self.tokenizer, rows)
+        examples = self.__prepared().encode(self.tokenizer, rows)
+        if not self.carried_columns:
+            return examples
+        return [
+            example.with_fields({column: row.get(column) for column in self.carried_columns})
+            for row, example in zip(rows, examples, strict=True)
+        ]
 
     def create_data(self, split: str) -> Any:
         made = self.__prepared().datasets
@@ -81,15 +110,16 @@ class CausalLMTrainer(Trainer):
     def create_dataloader(self, dataset: Any, split: str) -> DataLoader[Any]:
         corpus = self.__prepared()
         is_made = any(dataset is made for made in corpus.datasets.values())
-        if not is_made and self.__holds_rows(dataset, tokenised_too=False):
+        if not is_made and self.__holds_rows(dataset):
             dataset = corpus.from_rows(dataset, split)
         loader = super().create_dataloader(dataset, split)
         if loader is not dataset and loader.collate_fn is default_collate:
-            padding = self.tokenizer.pad_token_id
-            loader.collate_fn = functools.partial(
-                pad_batch, padding=self.tokenizer.eos_token_id if padding is None else padding
-            )
+            loader.collate_fn = self.create_collator()
         return loader
+
+    def create_collator(self) -> Callable[[Any], dict[str, Any]]:
+        """The function that pads a list of examples into a batch. Workers get a pickle of it."""
+        return functools.partial(pad_batch, padding=padding_token(self.tokenizer))
 
     @functools.cached_property
     def max_length(self) -> int:
@@ -112,82 +142,140 @@ class CausalLMTrainer(Trainer):
             return self.__corpus
         if not (sys.stderr.isatty() and self.config.progress and self.rank == 0):
             transformers().utils.logging.disable_progress_bar()
+        if self.carried_columns and (self.config.packing or self.config.join_texts):
+            raise ConfigError(
+                f"{type(self).__name__} has a `{self.carried_columns[0]}` for each row, so rows "
+                "cannot share a sequence. Remove packing and join_texts."
+            )
         settle_from_stored_run(self.config, self.run_folder)
         self.tokenizer = self.create_tokenizer()
         if getattr(self.tokenizer, "eos_token_id", None) is None:
             raise ConfigError(
                 "The tokenizer has no end-of-text token. Set one in post-create-tokenizer."
             )
-        config = self.config
         corpus = self.__corpus = Corpus(
-            config, self.row_forms, self.tokenizer, self.run_folder, self.process_data, self.report
+            self.config,
+            self.row_forms,
+            self.tokenizer,
+            self.run_folder,
+            self.process_data,
+            self.report,
         )
         given = {"train": super().create_data("train"), "eval": super().create_data("eval")}
-        # Beside a train_file, examples with `input_ids` have always been taken as they are.
-        tokenised_too = config.train_file is None
-        corpus.make_datasets(
-            given, {split: self.__holds_rows(data, tokenised_too) for split, data in given.items()}
-        )
+        corpus.make_datasets(given, {split: self.__holds_rows(given[split]) for split in given})
         return corpus
 
-    def __holds_rows(self, data: Any, tokenised_too: bool) -> bool:
+    def __holds_rows(self, data: Any) -> bool:
         """As opposed to examples that are ready, or that a `collate_fn` is to make sense of."""
-        columns = first_columns(data)
-        if not columns or ("input_ids" in columns and not tokenised_too):
+        if not first_columns(data):
             return False
-        has_collator = super().create_dataloader(data, "eval").collate_fn is not default_collate
-        return not has_collator and (tokenised_too or bool(forms_among(columns, self.row_forms)))
+        return super().create_dataloader(data, "eval").collate_fn is default_collate
 
-    # The model and its loss
+    # The models
 
     def create_model(self) -> Any:
         corpus = self.__prepared()  # first, so that a bad row does not wait for the model to load
         config = self.config
         model: Any = super().create_model()
         if model is None:
-            model = load_model(config, self.model_is_sharded, lambda m: self.report(m, "WARNING"))
+            model = self.__load(config, self.model_class, self.head_options)
         elif config.dtype != "float32" or config.model_options.keys() - hub_options(config):
             raise ConfigError("dtype and model_options are for loading, but a model was passed in.")
+        for key, value in self.head_options.items():
+            if (found := getattr(model.config, key, None)) != value:
+                raise ConfigError(
+                    f"{type(self).__name__} needs a model with {key}={value}, not {found}. Load "
+                    f"one so, with {self.model_class}."
+                )
         known = min(self.__loaded_tokens, model.get_input_embeddings().num_embeddings)
         self.__new_token_ids = range(known, len(self.tokenizer))
         prepare_model(model, config, len(self.tokenizer))
         stop_also_at(model, corpus.learnt_stops)
+        if not predicts_tokens(model):
+            share_padding(model, self.tokenizer)
         return model
 
-    def batch_weight(self, batch: Any) -> float | Tensor:
-        return int((self.on_host(batch["labels"])[:, 1:] != IGNORED_LABEL).sum())
+    def load_frozen(
+        self, name: str | None = None, model_class: str = "AutoModelForCausalLM", **options: Any
+    ) -> nn.Module:
+        """Load a teacher, a reward model or a reference, which is never trained or saved.
 
-    def loss(self, batch: Any) -> Tensor:
-        packed, lean, loss = is_packed(batch, self.on_host), self.__lean_loss(), None
-        if self.__is_lean and (packed or is_padded(batch, self.on_host)):
-            loss = lean.mean(HostBatch(batch, self.on_host))
-        if loss is not None:
-            return loss
-        if packed:
-            return lean.unpacked_mean(self.model, HostBatch(batch, self.on_host))
-        return self.model(**batch, use_cache=False).loss  # type: ignore[no-any-return]
+        It has the run's `dtype`, and is placed or sharded like `model`. `options` go to
+        `from_pretrained`. Without a `name`, it is the model that the config names, with any added
+        tokens. All processes must call this, in `post-init` or later.
+        """
+        if name is None:
+            options = self.config.model_options | options
+        changes = {"model": name or self.config.model, "model_options": options}
+        config = self.config.model_copy(update=changes | {"activation_checkpointing": False})
+        with preserved_randomness(self.device):
+            model = self.__load(config, model_class, {})
+        if name is None:
+            prepare_model(model, config, len(self.tokenizer))
+        self._runner.prepare(self.place_frozen(model), keeps_dropout=True)
+        return model  # type: ignore[no-any-return]
 
-    def model_calls_per_batch(self) -> int | None:
-        return 1 if self.__is_lean and self.__lean_loss().takes_one_pass else None
+    def __load(self, config: LMConfig, model_class: str, head: Mapping[str, Any]) -> Any:
+        warn = functools.partial(self.report, level="WARNING")
+        return load_model(config, model_class, head, self.model_is_sharded, warn)
 
-    def log_probabilities(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """For each sequence of a padded batch, the log-probability of its labels."""
-        losses = None
-        if self.__is_lean and is_padded(batch, self.on_host):
-            losses = self.__lean_loss().per_sequence(HostBatch(batch, self.on_host))
-        found = full_log_probabilities(self.model, batch) if losses is None else -losses
-        return found.view(batch["labels"].shape[:-1])
+    @functools.cached_property
+    def _runner(self) -> ModelRunner:
+        datasets = self.__prepared().datasets.values()
+        probe = Probe.from_data(datasets, self.tokenizer, self.device, self.config.mixed_precision)
+        warn = functools.partial(self.report, level="WARNING")
+        return ModelRunner(self.config, probe, self.model_is_sharded, self.on_host, warn)
+
+    # What a loss is made of
+
+    def log_probabilities(
+        self,
+        batch: Mapping[str, Any],
+        model: nn.Module | None = None,
+        *,
+        per_token: bool = False,
+        temperature: float = 1.0,
+    ) -> Tensor:
+        """For each sequence, the log-probability of its labels under `model`, or the trained one.
+
+        With `per_token`, the result has the shape of `labels`, and is 0 where no label counts.
+        The logits are divided by `temperature`, and by the lean method never held all at once.
+        """
+        if not temperature > 0:
+            raise ConfigError(f"A temperature must be above 0, not {temperature}.")
+        found = self.__scorer(model).log_probabilities(batch, temperature)
+        return found if per_token else found.sum(-1)
+
+    def next_token_loss(self, batch: Mapping[str, Any]) -> Tensor:
+        """The model's own loss: the mean cross-entropy of the labels, and whatever it adds to that.
+
+        If it adds something, such as a router's loss, `cross_entropy` is recorded too.
+        """
+        inputs = {key: value for key, value in batch.items() if key not in self.carried_columns}
+        loss, cross_entropy = self.__scorer(None).loss(inputs)
+        if cross_entropy is not None:
+            self.record("cross_entropy", cross_entropy)
+        return loss
+
+    def head_outputs(self, batch: Mapping[str, Any], model: nn.Module | None = None) -> Tensor:
+        """For each sequence, the `num_labels` numbers that a classifier or a reward model gives."""
+        return self._runner.head_outputs(self.model if model is None else model, batch)
+
+    def count_labels(self, batch: Mapping[str, Any]) -> int:
+        """How many of the batch's labels count. It is the `batch_weight` of a mean over tokens."""
+        return int((self.on_host(batch["labels"])[..., 1:] != IGNORED_LABEL).sum())
 
     @property
-    def __is_lean(self) -> bool:
-        return self.config.lean_loss and not self.config.compile
+    def scores_in_one_pass(self) -> bool:
+        """Whether `log_probabilities` and `next_token_loss` call a sharded `model` just once."""
+        return self._runner.takes_one_pass(self.unwrapped_model)
 
-    def __lean_loss(self) -> LeanLoss:
-        if self.__lean is None or self.__lean.model is not self.unwrapped_model:
-            self.__lean = LeanLoss(
-                self.unwrapped_model,
-                self.device,
-                self.model_is_sharded,
-                self.config.activation_checkpointing,
-            )
-        return self.__lean
+    def __scorer(self, model: nn.Module | None) -> Scorer:
+        if model is None or model is self.model:
+            return self._runner.scorer(self.unwrapped_model, compiled=self.model)
+        return self._runner.scorer(model)
+
+    def loss(self, batch: Any) -> Tensor:
+        raise ConfigError(
+            f"{type(self).__name__} has no loss. Write loss(batch), or use CausalLMTrainer."
+        )

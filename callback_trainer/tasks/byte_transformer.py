@@ -8,6 +8,8 @@ BYTES = 256
 
 
 class Block(nn.Module):
+    """One layer of the transformer: causal attention, and then a feed-forward network."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -28,6 +30,8 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
+    """For each position of a text of bytes, the logits of the next."""
+
     def __init__(self, context: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(BYTES, width)

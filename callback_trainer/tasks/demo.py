@@ -10,15 +10,16 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..config.schema import Count, Interval, Positive, Rate, TrainerConfig
-from ..training.decorators import training_only
-from ..training.trainer import Trainer
+from callback_trainer import Count, Interval, Positive, Rate, Trainer, TrainerConfig, training_only
+
 from .byte_transformer import BYTES, ByteTransformer
 
 _HEADS = 4
 
 
 class DemoConfig(TrainerConfig):
+    """The demo's settings: other defaults for the trainer's keys, and five keys of its own."""
+
     max_steps: Positive | None = 900
     batch_size: Positive = 32
     learning_rate: Rate = 5e-3
@@ -51,6 +52,8 @@ class PrintSample:
 
 
 class DemoTrainer(Trainer):
+    """Trains a small transformer to predict the next byte of a text."""
+
     name = "demo"
     config: DemoConfig
     callbacks = [PrintSample]

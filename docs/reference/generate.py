@@ -13,15 +13,24 @@ import griffe
 import pydantic
 
 import callback_trainer
+import callback_trainer.lm
 from callback_trainer.cli.main import build_parser
 from callback_trainer.config.registry import BUILT_IN_CALLBACKS
 from callback_trainer.diagnostics.options import CheckerOptions
 
 HERE = Path(__file__).parent
 PACKAGE = griffe.load("callback_trainer", search_paths=[HERE.parents[1]])
-TRAINERS = ["Trainer", "CausalLMTrainer", "DPOTrainer"]
+TRAINERS = ["Trainer", "CausalLMTrainer", "DPOTrainer", "RewardTrainer"]
+BASES = ["LMTrainer", "PairTrainer", "ReferenceTrainer"]
 OF_A_RUN = ["TrainerState", "Control", "Ending"]
-CONFIGS = ["TrainerConfig", "CausalLMConfig", "DPOConfig", "HooksConfig"]
+CONFIGS = [
+    "TrainerConfig",
+    "LMConfig",
+    "CausalLMConfig",
+    "DPOConfig",
+    "RewardConfig",
+    "HooksConfig",
+]
 # Parts and callbacks have these for the trainer to call, not for users.
 INTERNAL_METHODS = ("note_", "count_", "forget_", "new_state", "state_for")
 undescribed = []
@@ -32,8 +41,12 @@ def source_of(value):
 
 
 def public(name):
-    member = PACKAGE[name]
-    return member.final_target if member.is_alias else member
+    """The source and the value of a name that the package or its toolkit exports."""
+    if name in callback_trainer.__all__:
+        member, value = PACKAGE[name], getattr(callback_trainer, name)
+    else:
+        member, value = PACKAGE[f"lm.{name}"], getattr(callback_trainer.lm, name)
+    return member.final_target if member.is_alias else member, value
 
 
 def text_of(member):
@@ -112,7 +125,7 @@ def fields_table(value, word):
 
 
 def section(name):
-    member, value = public(name), getattr(callback_trainer, name)
+    member, value = public(name)
     is_made_by_users = member.is_class and name not in OF_A_RUN
     has_constructor = is_made_by_users and "__init__" in member.members
     yield f"## {name}"
@@ -122,7 +135,7 @@ def section(name):
         yield call_of(member["__init__"], name)
     yield text_of(member)
     fields = getattr(value, "__pydantic_fields__", {})
-    if fields:
+    if fields and any(field in source_of(value).members for field in fields):
         yield fields_table(value, "key" if name in CONFIGS else "argument")
     if name == "PrecisionChecker":
         yield fields_table(CheckerOptions, "option")
@@ -160,7 +173,7 @@ def help_of(action):
 
 
 def pages():
-    placed = {*TRAINERS, *OF_A_RUN, *CONFIGS, *BUILT_IN_CALLBACKS}
+    placed = {*TRAINERS, *BASES, *OF_A_RUN, *CONFIGS, *BUILT_IN_CALLBACKS}
     return {
         "trainer.md": page(
             "Trainers and their stages",
@@ -180,6 +193,12 @@ def pages():
             "Each imports from `callback_trainer` and has the same name in a recipe. "
             "[Using them](../built-in-callbacks.md) has what they share.",
             list(BUILT_IN_CALLBACKS),
+        ),
+        "lm.md": page(
+            "The toolkit for language tasks",
+            "These import from `callback_trainer.lm`, as does [`LMConfig`](config.md#lmconfig). "
+            "[Writing a task](../writing-a-task.md) shows them at work.",
+            [*BASES, *sorted(set(callback_trainer.lm.__all__) - placed)],
         ),
         "api.md": page(
             "Other public names",

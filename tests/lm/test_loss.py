@@ -10,11 +10,11 @@ from tiny_lm import causal_lm, make_llama, random_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from callback_trainer import LoRA, PrecisionChecker
+from callback_trainer._compat.saved_tensors import fewer_activations
 from callback_trainer.lm.data.packing import best_fit
 from callback_trainer.lm.loss import chunked_ce
 from callback_trainer.lm.loss.layout import HostBatch
-from callback_trainer.lm.loss.log_probs import LeanLoss
-from callback_trainer.lm.loss.recompute import fewer_activations
+from callback_trainer.lm.loss.lean import FastPaths, LeanLoss
 
 ROWS = [{"prompt": "ab" * n, "completion": "cdefg"[: 1 + n % 5]} for n in (1, 40, 2, 3, 17, 3)]
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
@@ -134,7 +134,8 @@ def test_packing_as_a_gpu_or_fsdp_runs_it(llama, name):
         llama, ROWS, given={"model": MODELS[name][0]()}, packing=True, max_length=96
     )
     (batch,), shapes = trainer.train_dataloader, []
-    lean = LeanLoss(trainer.model, trainer.device, sharded=True)
+    paths = FastPaths(headless=True, shared_sequences=name != "convolutions")
+    lean = LeanLoss(trainer.model, paths, trainer.device, sharded=True, checkpointed=False)
     with trainer.model.get_input_embeddings().register_forward_pre_hook(
         lambda module, args: shapes.append(args[0].shape)
     ):

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +9,7 @@ import transformers
 from support import ROOT, ask, at_step, weights
 from tiny_lm import END, causal_lm, make_model
 
-from callback_trainer import ConfigError, DPOTrainer, LoRA, Trainer, TrainingError, build_trainer
-from callback_trainer.config import registry
+from callback_trainer import ConfigError, LoRA, Trainer, TrainingError, build_trainer
 
 ROWS = [
     {"prompt": "so " * (n * 7 % 30) + "?", "chosen": "yes" + "!" * n, "rejected": "no" * (6 - n)}
@@ -146,23 +144,17 @@ def test_a_pair_is_cut_to_max_length_or_dropped_whole(tiny, capsys):
         dpo(tiny, rows, packing=True)
 
 
-def test_a_program_keeps_its_own_trainer_named_dpo(monkeypatch):
-    monkeypatch.setattr(registry, "_trainers", dict(registry._trainers))
-    assert registry.find_trainer("dpo") is DPOTrainer
+def test_the_name_dpo_is_taken():
+    with pytest.raises(ConfigError, match="'dpo' is taken"):
 
-    class Theirs(Trainer):
-        name = "dpo"
-
-    assert registry.find_trainer("dpo") is Theirs
+        class Theirs(Trainer):
+            name = "dpo"
 
 
-@pytest.mark.parametrize(
-    "recipe", [ROOT / "examples", Path(__file__).parent / "released"], ids=["now", "0.1.0"]
-)
-def test_the_example_on_a_tiny_model(tiny, recipe):
+def test_the_example_on_a_tiny_model(tiny):
     overrides = [f"model={tiny}", "output_dir=run", "learning_rate=1e-2", "log_every=1", "epochs=3"]
     overrides += [f"train_file={ROOT}/examples/data/preferences.jsonl"]
-    history = build_trainer(recipe / "dpo.yaml", overrides).train().log_history
+    history = build_trainer(ROOT / "examples/dpo.yaml", overrides).train().log_history
     assert history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert history[-1]["eval_loss"] < 0.6 and history[-1]["eval_preferred"] > 0.7
     assert "perplexity" not in history[-1]

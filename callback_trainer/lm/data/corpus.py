@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...config.errors import ConfigError
-from ..config import CausalLMConfig
+from ..config import LMConfig
 from .cells import DataError, column_name
 from .encoding import CachedEncoder, describe_rows
 from .formats import Forms, Row, where_is
@@ -39,7 +39,7 @@ class Corpus:
 
     def __init__(
         self,
-        config: CausalLMConfig,
+        config: LMConfig,
         forms: Forms,
         tokenizer: Any,
         run_folder: Path,

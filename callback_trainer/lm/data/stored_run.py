@@ -5,14 +5,14 @@ from typing import Any
 
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.stored import stored_checkpoint, stored_settings
-from ..config import CausalLMConfig
+from ..config import LMConfig
 from .chat.omissions import PARTS
 from .tokenizer import model_length
 
 _LENGTH_OF_FORMATS_1_AND_2 = 1024
 
 
-def settle_from_stored_run(config: CausalLMConfig, run: Path) -> None:
+def settle_from_stored_run(config: LMConfig, run: Path) -> None:
     """Set the data's keys that are unset to what the run had, so that checkpoints record them."""
     for key, value in _data_settings(config, run, config.resume).items():
         is_moot = (key == "join_texts" and config.packing) or key == "eval_share"
@@ -22,7 +22,7 @@ def settle_from_stored_run(config: CausalLMConfig, run: Path) -> None:
         config.eval_split = "content"
 
 
-def _data_settings(config: CausalLMConfig, run: Path, resume: Any) -> dict[str, Any]:
+def _data_settings(config: LMConfig, run: Path, resume: Any) -> dict[str, Any]:
     checkpoint = stored_checkpoint(run, resume)
     stored = {} if checkpoint is None else stored_settings(checkpoint)
     if "train_file" not in stored:
@@ -67,7 +67,7 @@ def _acts(key: str, stored: dict[str, Any], dataset: Any) -> bool:
     return bool(counts.get("longest", 0) > stored["max_length"])
 
 
-def _check_held_out(config: CausalLMConfig, stored: dict[str, Any], path: Path) -> None:
+def _check_held_out(config: LMConfig, stored: dict[str, Any], path: Path) -> None:
     share, method = stored["eval_share"], stored["eval_split"]
     # By content, a smaller share holds out some of the same rows, and no others.
     is_within = config.eval_share == share or (method == "content" and config.eval_share < share)

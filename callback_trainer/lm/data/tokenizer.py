@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ...config.errors import ConfigError
-from ..config import CausalLMConfig
+from ..config import LMConfig
 from ..model import explained, hub_options, transformers
 from .files.lines import read_lines
 
 
-def load_tokenizer(config: CausalLMConfig) -> Any:
+def load_tokenizer(config: LMConfig) -> Any:
     with explained(config):
         return transformers().AutoTokenizer.from_pretrained(config.model, **hub_options(config))
 
 
-def extend_tokenizer(tokenizer: Any, config: CausalLMConfig) -> None:
+def extend_tokenizer(tokenizer: Any, config: LMConfig) -> None:
     """Apply `chat_template` and `added_tokens`."""
     if config.chat_template is not None:
         tokenizer.chat_template = _read_template(config.chat_template)
@@ -43,27 +43,27 @@ def _read_template(source: str) -> Any:
     return template
 
 
-def _model_settings(config: CausalLMConfig) -> Any:
+def _model_settings(config: LMConfig) -> Any:
     with explained(config):
         settings = transformers().AutoConfig.from_pretrained(config.model, **hub_options(config))
     return settings.get_text_config()
 
 
-def model_length(config: CausalLMConfig) -> int:
+def model_length(config: LMConfig) -> int:
     """The most tokens that the model takes."""
     key = "max_position_embeddings"
     limit = config.model_options.get(key) or getattr(_model_settings(config), key, None)
     return int(limit) if limit and limit > 0 else sys.maxsize
 
 
-def longest_sequence(config: CausalLMConfig) -> int:
+def longest_sequence(config: LMConfig) -> int:
     limit = model_length(config)
     if (config.max_length or 0) > limit:
         raise ConfigError(f"{config.model} takes {limit} tokens at most. Lower max_length.")
     return config.max_length or limit
 
 
-def saved_stop_tokens(config: CausalLMConfig) -> list[int]:
+def saved_stop_tokens(config: LMConfig) -> list[int]:
     """The tokens at which the model stops generating, if its files say."""
     with contextlib.suppress(OSError, ValueError):
         generation = transformers().GenerationConfig

@@ -23,10 +23,12 @@ def head_losses(
     targets: Tensor,
     vocabulary_size: int,
     summed: bool,
+    temperature: float = 1.0,
 ) -> Tensor:
     """The loss at each row of `hidden`, or their sum.
 
-    `finish` is what the model does to its head's output, such as a soft cap.
+    `finish` is what the model does to its head's output, such as a soft cap. The logits are
+    divided by `temperature` after that.
     """
     most = (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // vocabulary_size
     size = max(_FEWEST_ROWS, most - most % _FEWEST_ROWS)  # a round width multiplies much faster
@@ -34,13 +36,14 @@ def head_losses(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     # In float16 a gradient needs the loss scale, which is not known yet.
     if finish is None and _is_plain(head) and dtype != torch.float16:
+        hidden = hidden if temperature == 1 else hidden / temperature  # the head is linear
         apply: Any = _LinearLosses.apply
         return apply(hidden, head.weight, targets, size, dtype, summed, torch.is_grad_enabled())  # type: ignore[no-any-return]
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = head.forward(hidden[None])
         logits = logits if finish is None else finish(logits)
-        return F.cross_entropy(logits[0].float(), targets, reduction="none")
+        return F.cross_entropy(logits[0].float() / temperature, targets, reduction="none")
 
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     each = torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])

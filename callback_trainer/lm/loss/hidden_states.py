@@ -1,17 +1,24 @@
 """A transformers model's own forward pass, up to the input of its head.
 
-The head gives a stand-in for the logits, which notes what the model does to it. The model's
+The head gives a placeholder for the logits, which notes what the model does to it. The model's
 `loss_function` then gets the hidden states and those steps. If the model does anything else on
 the way to its loss, the caller is told, and must use the model's own.
 """
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..._compat.language_models import (
+    changes_in_place,
+    has_custom_loss_function,
+    may_be_view,
+    replaced,
+    replaced_loss_function,
+)
 
 Finish = Callable[[Tensor], Tensor] | None
 Then = Callable[[Tensor, Finish], Tensor]
@@ -24,21 +31,15 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def can_run_headless(model: Any) -> bool:
+def head_can_be_called_apart(model: Any) -> bool:
+    """Whether the lean loss could call the head itself. A trial pass must then confirm it."""
     base = base_of(model)
-    adapters = getattr(model, "peft_config", {}).values()
-    code = getattr(inspect.unwrap(base.forward), "__code__", None)
-    return (
-        "loss_function" in getattr(code, "co_names", ())
-        and "_loss_function" not in vars(base)
-        and not any(adapter.is_prompt_learning for adapter in adapters)
-        and not getattr(base.config.get_text_config(), "output_router_logits", False)
-        and base.get_output_embeddings() is not None
-        and not hasattr(base.get_output_embeddings(), "unshard")  # an FSDP unit of its own
-    )
+    head = base.get_output_embeddings()
+    is_fsdp_unit = hasattr(head, "unshard")  # its weight is whole only within its own call
+    return head is not None and not is_fsdp_unit and not has_custom_loss_function(base)
 
 
-def run_headless(model: Any, inputs: dict[str, Tensor], then: Then) -> Tensor | None:
+def run_headless(model: Any, inputs: dict[str, Any], then: Then) -> Tensor | None:
     """What `then` makes of the head's input, or `None` if the loss is more than cross-entropy.
 
     `then` runs within the forward pass, where FSDP has the head's weight whole.
@@ -46,35 +47,36 @@ def run_headless(model: Any, inputs: dict[str, Tensor], then: Then) -> Tensor | 
     base, tokens = base_of(model), inputs["input_ids"]
     head = base.get_output_embeddings()
     states: list[Tensor] = []
-    results: list[tuple[Tensor, int]] = []
+    results: list[tuple[Tensor, object]] = []
 
     def keep_input(hidden: Tensor) -> Tensor:
         states.append(hidden)
         width = base.config.get_text_config().vocab_size
-        return hidden.new_zeros(len(hidden), 1, width).as_subclass(_StandIn)
+        return hidden.new_zeros(len(hidden), 1, width).as_subclass(_DeferredLogits)
 
     def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         patches.close()  # the head is needed now
-        steps = logits.steps if isinstance(logits, _StandIn) else None
+        steps = logits.steps if isinstance(logits, _DeferredLogits) else None
         if steps is None or len(states) != 1 or states[0].shape[:2] != tokens.shape:
             return logits.new_zeros(()).as_subclass(Tensor)
         result = then(states.pop(), _replay(steps))
-        results.append((result, _changes(result)))
+        results.append((result, changes_in_place(result)))
         return result
 
-    with contextlib.ExitStack() as patches, replaced(base, "_loss_function", loss_function):
+    with contextlib.ExitStack() as patches, replaced_loss_function(base, loss_function):
         patches.enter_context(replaced(head, "forward", keep_input))
         loss: Tensor = model(**inputs, labels=tokens, use_cache=False).loss
-    is_ours = len(results) == 1 and loss is results[0][0] and _changes(loss) == results[0][1]
+    is_ours = (
+        len(results) == 1 and loss is results[0][0] and changes_in_place(loss) == results[0][1]
+    )
     return loss if is_ours else None
 
 
-def _changes(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+class _DeferredLogits(Tensor):
+    """A placeholder for logits that are not computed yet.
 
-
-class _StandIn(Tensor):
-    """`steps` made it from the head's output. They are `None` if they cannot be repeated."""
+    `steps` made it from the head's output. They are `None` if they cannot be repeated.
+    """
 
     steps: tuple[_Step, ...] | None = ()
 
@@ -88,7 +90,7 @@ class _StandIn(Tensor):
             result.steps = None if first.steps is None else (*first.steps, (func, args[1:]))  # type: ignore[union-attr]
         elif not is_simple and isinstance(result, cls):
             result.steps = None
-            if result._is_view() and isinstance(first, cls):  # it may be written through
+            if may_be_view(result) and isinstance(first, cls):  # it may be written through
                 first.steps = None
         elif name == "__setitem__" and isinstance(first, cls):
             first.steps = None
@@ -102,14 +104,3 @@ def _replay(steps: tuple[_Step, ...]) -> Finish:
         return logits
 
     return finish if any(function is not Tensor.float for function, _ in steps) else None
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...data.batches import IGNORED_LABEL, to_device
@@ -17,8 +18,9 @@ class HostBatch:
 
     def __init__(self, batch: Mapping[str, Tensor], on_host: Callable[[Tensor], Tensor]) -> None:
         self.input_ids, self.labels = batch["input_ids"], on_host(batch["labels"]).flatten(0, -2)
-        self.positions = on_host(batch["position_ids"]) if "position_ids" in batch else None
-        if self.positions is not None:
+        self.positions = None
+        if "position_ids" in batch:
+            self.positions = on_host(batch["position_ids"]).flatten(0, -2)
             self.labels = self.labels.masked_fill(self.positions == 0, IGNORED_LABEL)
         self.count = int((self.labels[:, 1:] != IGNORED_LABEL).sum())
 
@@ -37,12 +39,34 @@ class HostBatch:
     def targets(self, indices: Tensor) -> Tensor:
         return self.on_device(self.labels.flatten()[indices])
 
+    def spread(self, values: Tensor, indices: Tensor) -> Tensor:
+        """In the shape of the labels: `values` at their `indices`, and 0 elsewhere."""
+        zeros = values.new_zeros(self.labels.numel())
+        return zeros.index_copy(0, self.on_device(indices), values).view(self.labels.shape)
+
+    def padded(self, step: Pass) -> dict[str, Tensor]:
+        """An ordinary batch for a pass that has a row in each sequence."""
+        labels = torch.full((step.tokens.numel(),), IGNORED_LABEL)
+        labels[step.places + 1] = self.labels.flatten()[step.labels]
+        positions = self.positions_of(step)
+        mask = (positions == torch.arange(positions.shape[1])).cumprod(1)
+        return {
+            "input_ids": self.tokens(step),
+            "attention_mask": self.on_device(mask),
+            "labels": self.on_device(labels.view_as(step.tokens)),
+        }
+
+
+def is_right_padded(mask: Tensor) -> bool:
+    """Whether each row of an attention mask on the host is ones, and then zeros."""
+    return bool((mask == (torch.arange(mask.shape[1]) < mask.sum(1, keepdim=True))).all())
+
 
 def is_packed(batch: Mapping[str, Any], on_host: Callable[[Tensor], Tensor]) -> bool:
     """Whether each row's positions count up from 0, with no mask beside them."""
     if set(batch) != _PACKED_KEYS or batch["position_ids"].shape != batch["input_ids"].shape:
         return False
-    positions = on_host(batch["position_ids"])
+    positions = on_host(batch["position_ids"]).flatten(0, -2)
     goes_on = positions.diff(prepend=positions.new_full((len(positions), 1), -1)) == 1
     return bool((goes_on | (positions == 0)).all())
 

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from ...data.batches import IGNORED_LABEL
 
+# What one more pass costs, in tokens. A GPU has idle time to fill first, and under FSDP each
+# pass gathers every weight again.
+CPU_PASS_COST, GPU_PASS_COST, SHARDED_PASS_COST = 48, 4096, 10**12
+
 
 class Stretch(NamedTuple):
     """Tokens that attend to each other: a sequence of the batch, or one row packed into it."""
@@ -26,7 +30,7 @@ class Pass(NamedTuple):
     """Where in the flattened input a label is predicted."""
     labels: Tensor
     lengths: Sequence[int] = ()
-    """Of the stretches, if they are laid end to end."""
+    """If rows share a sequence: their lengths, which add up to the size of `tokens`."""
 
 
 def stretches_of(labels: Tensor, positions: Tensor | None, trim: bool) -> list[Stretch]:
@@ -71,6 +75,17 @@ def end_to_end(stretches: Sequence[Stretch], labels: Tensor) -> Pass:
     is_real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).flatten()
     places = is_real.cumsum(0)[padded.places] - 1
     return Pass(padded.tokens.flatten()[is_real][None], places, padded.labels, lengths)
+
+
+def as_packed(positions: Tensor, labels: Tensor) -> Pass:
+    """A packed batch in its own shape. The padding at the end of a sequence counts as one row."""
+    is_first = positions == 0
+    # Padding has the position 0 throughout, so a 0 between two others starts nothing.
+    is_first[:, 1:] &= (positions[:, :-1] > 0) | (positions.roll(-1, 1)[:, 1:] > 0)
+    starts = is_first.flatten().nonzero()[:, 0]
+    lengths = starts.diff(append=torch.tensor([positions.numel()])).tolist()
+    whole = [Stretch(sequence, 0, labels.shape[1]) for sequence in range(len(labels))]
+    return _one_pass(whole, labels)._replace(lengths=lengths)
 
 
 def _one_pass(stretches: Sequence[Stretch], labels: Tensor) -> Pass:

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import find
+
 # For a kind of autograd node: its function, and the names under which it keeps its inputs.
 _CHEAP: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "MulBackward0": (torch.mul, ("self", "other")),
@@ -22,9 +24,23 @@ _CHEAP: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 
 def fewer_activations() -> contextlib.AbstractContextManager[Any]:
     """Steps aside for hooks that are there already, such as `save_on_cpu`."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    present_hooks = _hooks_getter()
+    if present_hooks is None or present_hooks(True) is not None:
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+@functools.cache
+def _hooks_getter() -> Any:
+    """torch's function for the hooks in force, or `None` if it lacks any name that is used here."""
+    needed = ["torch:Tensor._base", "torch:Tensor._version"]
+    needed += ["torch:_C._autograd.SavedTensor.unpack_hook"]
+    for kind, (_, inputs) in _CHEAP.items():
+        for slot in ("_saved", "_raw_saved"):
+            needed += [f"torch:_C._functions.{kind}.{slot}_{name}" for name in inputs]
+    if any(find(name) is None for name in needed):
+        return None
+    return find("torch:_C._autograd._top_saved_tensors_default_hooks")
 
 
 def _pack(tensor: Tensor) -> Callable[[], Tensor]:

@@ -1,0 +1,84 @@
+"""Running the models of a language task, each in the way that its probes allow."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..config.errors import ConfigError
+from .config import LMConfig
+from .loss.head_outputs import head_outputs
+from .loss.hidden_states import base_of
+from .loss.lean import FastPaths, LeanLoss
+from .loss.log_probs import Scorer, Traits
+from .loss.unpadding import CPU_PASS_COST, GPU_PASS_COST
+from .model import predicts_tokens
+from .noise import remove_noise
+from .probes import Probe, measure
+
+
+class ModelRunner:
+    """Runs the trained model and any other on batches. Each is measured once."""
+
+    def __init__(
+        self,
+        config: LMConfig,
+        probe: Probe,
+        sharded: bool,
+        on_host: Callable[[Tensor], Tensor],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.probe, self._sharded, self._on_host, self._warn = probe, sharded, on_host, warn
+        self._is_lean = config.lean_loss and not config.compile
+        self._checkpointed = config.activation_checkpointing
+        self._traits: weakref.WeakKeyDictionary[nn.Module, Traits] = weakref.WeakKeyDictionary()
+
+    def prepare(self, model: nn.Module, keeps_dropout: bool) -> None:
+        """Measure a model now, and not in the middle of its first step."""
+        if predicts_tokens(model):
+            self._traits_of(model)
+        if not keeps_dropout:
+            remove_noise(model, self.probe, lambda: model(**self.probe.inputs).logits)
+
+    def scorer(self, model: nn.Module, compiled: nn.Module | None = None) -> Scorer:
+        """`compiled` is called in place of the model that it wraps."""
+        traits = self._traits_of(model)
+        if traits.sees_ahead:
+            raise ConfigError(
+                f"{type(base_of(model)).__name__} sees the tokens that it is to predict: changing "
+                "a later token changed its logits for an earlier one. Use a causal model. Some "
+                "encoders become one with `model_options: {is_decoder: true}`."
+            )
+        called = model if compiled is None else compiled
+        return Scorer(called, traits.own_loss, self._lean(model, traits.paths), self._on_host)
+
+    def takes_one_pass(self, model: nn.Module) -> bool:
+        return self._lean(model, self._traits_of(model).paths).takes_one_pass
+
+    def head_outputs(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+        cost = CPU_PASS_COST if self.probe.device.type == "cpu" else GPU_PASS_COST
+        in_groups = self._is_lean and not self._sharded
+        return head_outputs(model, batch, self._on_host, cost if in_groups else None)
+
+    def _lean(self, model: nn.Module, paths: FastPaths) -> LeanLoss:
+        return LeanLoss(model, paths, self.probe.device, self._sharded, self._checkpointed)
+
+    def _traits_of(self, model: nn.Module) -> Traits:
+        if model not in self._traits:
+            self._traits[model] = self._measure(model)
+        return self._traits[model]
+
+    def _measure(self, model: nn.Module) -> Traits:
+        lean = (lambda paths: self._lean(model, paths)) if self._is_lean else None
+        try:
+            return measure(model, self.probe, lean)
+        except Exception as error:  # a model may need other inputs, or longer ones
+            if self._sharded:  # the pass that failed has left FSDP in the middle of its work
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            self._warn(
+                f"The model cannot be run on a few tokens alone ({type(error).__name__}: {cause}), "
+                "so it computes its own loss, and nothing has checked that."
+            )
+            return Traits()
