@@ -11,6 +11,7 @@ from ..distributed.comm import Ranks
 from ..distributed.dtensor import local
 from .checksums import own_checksum, whole_checksums
 from .errors import CheckpointError
+from .names import plain_modules
 from .serialization import stored_shape
 from .stored import stored_checkpoint
 
@@ -65,6 +66,26 @@ def _is_frozen(key: str, value: Any, owner: nn.Module) -> bool:
         # Running statistics move without gradients. Integer matrices are quantised weights.
         return value.dim() > 1 and not value.is_floating_point()
     return not getattr(value, "requires_grad", False)
+
+
+def adapter_scales(model: nn.Module) -> dict[str, float]:
+    """The factor on each adapter's output. It is in no tensor, so a checkpoint stores it apart."""
+    return {
+        f"{path}.{adapter}": float(scale)
+        for path, module in plain_modules(model).items()
+        if hasattr(module, "lora_A")
+        for adapter, scale in vars(module).get("scaling", {}).items()
+    }
+
+
+def refuse_other_scales(stored: Mapping[str, float], model: nn.Module, folder: Path) -> None:
+    """The same adapters would give another model under another scale."""
+    for name, scale in adapter_scales(model).items():
+        if stored.get(name, scale) != scale:
+            raise CheckpointError(
+                f"{folder} holds adapters that were trained at the scale {stored[name]:g}, and "
+                f"this model's have {scale:g}. Give LoRA the alpha that it had then."
+            )
 
 
 def stored_weight_shapes(run_folder: Path, resume: Any) -> dict[str, tuple[int, ...]] | None:

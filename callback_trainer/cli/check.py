@@ -6,6 +6,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from ..config.credentials import redact
 from ..config.recipes import Recipe, config_class_of
 from .rehearsal import SAMPLE, Rehearsal, rehearse, scratch_trainer
 from .round_trip import export_problem
@@ -19,7 +20,8 @@ def check(arguments: argparse.Namespace) -> int:
         for folder, pause in (("whole", False), ("resumed", True), ("resumed", False)):
             parts.append(_in_new_process(recipe, Path(scratch, folder), pause))
             if parts[-1].crash:
-                print(f"{parts[-1].crash}\nFAILED: the {'resume' if parts[2:] else 'run'} crashed.")
+                print(redact(parts[-1].crash))
+                print(f"FAILED: the {'resume' if parts[2:] else 'run'} crashed.")
                 return 1
             if len(parts) == 1:
                 print("ok:", ", ".join(f"{n} x {stage}" for stage, n in parts[0].stages.items()))
@@ -29,7 +31,7 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def _report(problems: list[str], success: str) -> bool:
-    print("\n".join(f"FAILED: {problem}" for problem in problems) or f"ok: {success}")
+    print("\n".join(redact(f"FAILED: {problem}") for problem in problems) or f"ok: {success}")
     return not problems
 
 

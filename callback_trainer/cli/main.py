@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ..config.credentials import redact
 from ..core.errors import UserError, suggest
 
 _COMMANDS = {
@@ -100,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(command(arguments) or 0)
     except UserError as error:
         notes = "".join(f"\n  {note}" for note in getattr(error, "__notes__", ()))
-        sys.stderr.write(f"Error: {error}{notes}\n")
+        sys.stderr.write(redact(f"Error: {error}{notes}\n"))
         return 2
     except KeyboardInterrupt:
         return 130
