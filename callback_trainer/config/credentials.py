@@ -49,6 +49,8 @@ _SECRET_IN_URL = re.compile(
     | (?:(?<=hooks\.slack\.com/)|(?<=/api/webhooks/)|(?<=api\.telegram\.org/))[^\s'"]+""",
     re.VERBOSE,
 )
+_REPR = re.compile(r"[\w.]+\(.*\)|<\w[^<>]*>", re.DOTALL)
+_ARGUMENT = re.compile(r"""\b(\w+)=(['"])(.*?)\2""")
 _PYDANTIC_MASK = "**********"
 _SHORTEST, _UNMISTAKABLE = 4, 8
 """In free text, a shorter secret is not looked for, or only as a whole word."""
@@ -63,7 +65,9 @@ def hide(settings: Any) -> Any:
             return value  # it hides itself
         if _is_secret(place, value) or _is_private_store_option(place, value):
             return value if isinstance(value, str) and REFERENCE.search(value) else HIDDEN
-        return hide_in_urls(value) if isinstance(value, str) else value
+        text = str(value)  # an object is written as its `repr`, and a URL object as its URL
+        hidden = hide_in_urls(_hide_arguments(text) if _REPR.fullmatch(text) else text)
+        return value if hidden == text else hidden
 
     return map_values(settings, shown)
 
@@ -78,6 +82,16 @@ def hide_in_urls(text: str) -> str:
     return _SECRET_IN_URL.sub(shown, text) if "://" in text else text
 
 
+def _hide_arguments(code: str) -> str:
+    """Such as `Client(token="...")`, in an object's `repr` or in a traceback's source line."""
+
+    def shown(argument: re.Match[str]) -> str:
+        name, mark, value = argument.groups()
+        return f"{name}={mark}{HIDDEN}{mark}" if _is_secret((name,), value) else argument[0]
+
+    return _ARGUMENT.sub(shown, code)
+
+
 def hidden_places(settings: Any) -> list[str]:
     """The dotted names of the values that were hidden when these settings were written."""
     places = []
@@ -89,7 +103,8 @@ def hidden_places(settings: Any) -> list[str]:
         elif isinstance(text, str) and text == HIDDEN:  # but in `added_tokens`, say, it is text
             is_hidden = may_be_secret(place) or _is_private_store_option(place, text)
         else:
-            is_hidden = isinstance(text, str) and bool(re.search(rf"://\S*{HIDDEN}", text))
+            # pydantic's URL types spell `<hidden>` with percent signs.
+            is_hidden = bool(re.search(rf"://\S*{HIDDEN}", unquote(str(text))))
         if is_hidden:
             places.append(".".join(re.split("[:.]", name)[-1] for name in place))
         return value
@@ -108,8 +123,8 @@ def remember(settings: Any) -> None:
             _remember_text(str(text).removeprefix("Bearer "))
         elif _is_private_store_option(place, text) and len(str(text)) >= _UNMISTAKABLE:
             _remember_text(str(text))
-        if isinstance(text, str) and "://" in text:
-            for secret in _SECRET_IN_URL.findall(text):
+        if "://" in str(text):
+            for secret in _SECRET_IN_URL.findall(str(text)):
                 _remember_text(secret)
                 _remember_text(secret.partition(":")[2])
                 for name, given in re.findall(r"([^&=]+)=([^&]+)", secret):
@@ -127,7 +142,7 @@ def _remember_text(secret: str) -> None:
 
 def redact(text: str) -> str:
     """A message or a traceback, without the secrets that it may quote."""
-    text = hide_in_urls(text)
+    text = hide_in_urls(_hide_arguments(text))
     for secret in sorted(_remembered, key=len, reverse=True):
         if len(secret) >= _UNMISTAKABLE:
             text = text.replace(secret, HIDDEN)
@@ -197,6 +212,8 @@ def map_values(
         return value
     within = (*within, id(value))
     if isinstance(value, list | tuple | set | frozenset):
+        if all(isinstance(item, int | float) for item in value):  # it may be long
+            return value
         items = [map_values(item, change, place, within) for item in value]
         return value if all(a is b for a, b in zip(items, value, strict=True)) else items
     if isinstance(value, Mapping | BaseModel):

@@ -5,6 +5,8 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from pydantic import AnyUrl
+
 from .credentials import REFERENCE, Place, map_values, may_be_secret, remember, revealed
 from .errors import ConfigError
 
@@ -38,7 +40,11 @@ class References(dict[tuple[str, str], str]):
 
         def restored(place: Place, value: Any) -> Any:
             text = revealed(value)
-            written = self.get((place[0], str(text))) if isinstance(text, str | PurePath) else None
+            written = (
+                self.get((place[0], str(text)))
+                if isinstance(text, str | PurePath | AnyUrl)
+                else None
+            )
             if written is None:
                 return value
             is_secret = any(may_be_secret((name,)) for name in REFERENCE.findall(written))

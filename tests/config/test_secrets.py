@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 import torch
 from accelerate import tracking
-from pydantic import BaseModel, SecretStr
+from pydantic import AnyUrl, BaseModel, SecretStr
 
 from callback_trainer import ConfigError, Mirror, Track, Trainer, TrainerConfig, build_trainer
 from callback_trainer.config import credentials
@@ -30,6 +30,7 @@ class Judge(BaseModel):
 class JudgedConfig(TrainerConfig):
     api_key: str = ""
     login: SecretStr | None = None
+    database: AnyUrl | None = None
     judge: Judge = Judge()
     note: str = ""
     extra: dict[str, Any] = {}
@@ -88,6 +89,7 @@ PLACES = [
     lambda secret: {"login": secret},
     lambda secret: {"judge": {"password": secret}},
     lambda secret: {"note": f"postgres://me:{secret}@host/db"},
+    lambda secret: {"database": f"postgres://me:{secret}@host/db"},
     lambda secret: {"extra": {"sources": [{"headers": {"Authorization": f"Bearer {secret}"}}]}},
     lambda secret: {"callbacks": [{f"{__name__}:Notify": {"token": secret}}]},
     lambda secret: {"callbacks": [{"name": f"{__name__}:Notify", "url": f"http://h?sig={secret}"}]},
@@ -142,6 +144,21 @@ def test_a_stored_recipe_opens_once_its_hidden_values_are_given():
         {"EMA": {"decay": 0.5}},
         {"Mirror": {"url": "copy", "options": {"secret": "*a: b", "anon": False}}},
     ]
+
+
+def test_an_objects_repr_and_a_tracebacks_source_line_lose_their_secrets():
+    class Client:
+        def __repr__(self):
+            return f"Client(host='judge', token={SECRET!r})"
+
+    def fail(trainer):
+        Notify(token="dummy-in-the-source", misspelt=True)
+
+    trainer = build_trainer(recipe(extra={"client": Client()}), callbacks=[("post-train", fail)])
+    with pytest.raises(TypeError):
+        trainer.train()
+    assert files_with("dummy-") == []
+    assert "Client(host='judge', token='<hidden>')" in Path("run/config.yaml").read_text()
 
 
 def test_built_in_callbacks_use_their_secrets_and_show_none(service):
