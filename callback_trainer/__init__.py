@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .callbacks.rollback import Rollback
     from .callbacks.time_limit import TimeLimit
     from .checkpoint.errors import CheckpointError, writing
+    from .checkpoint.frozen_base import stored_weight_shapes
     from .config.errors import ConfigError
     from .config.hooks import CheckpointHook, HooksConfig, LossLog, OtherLog, TrainStepHook
     from .config.imports import import_extra
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from .diagnostics.trace import trace_callbacks
     from .distributed.placement.meta_init import load_shards
     from .errors import TrainingError
+    from .export.merge import merge_adapters
     from .integrations.mirror.callback import Mirror
     from .integrations.trackers.callback import Track
     from .randomness import preserved_randomness
@@ -67,6 +69,8 @@ _LAZY = {
     "data.batches": ["IGNORED_LABEL"],
     "tasks.dpo": ["DPOConfig", "DPOTrainer"],
     "checkpoint.errors": ["CheckpointError", "writing"],
+    "checkpoint.frozen_base": ["stored_weight_shapes"],
+    "export.merge": ["merge_adapters"],
     "config.errors": ["ConfigError"],
     "config.hooks": ["CheckpointHook", "HooksConfig", "LossLog", "OtherLog", "TrainStepHook"],
     "config.recipes": ["build_trainer"],
@@ -129,10 +133,12 @@ __all__ = [
     "import_extra",
     "load_shards",
     "main_process_only",
+    "merge_adapters",
     "only_watches",
     "preserved_randomness",
     "priority",
     "replace_text",
+    "stored_weight_shapes",
     "trace_callbacks",
     "training_only",
     "writing",

@@ -6,11 +6,15 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import nn
 
-from callback_trainer import ConfigError, Trainer
+from callback_trainer import (
+    ConfigError,
+    Positive,
+    Trainer,
+    import_extra,
+    merge_adapters,
+    stored_weight_shapes,
+)
 
-from ..checkpoint.frozen_base import stored_weight_shapes
-from ..config.imports import import_extra
-from ..export.merge import merge_adapters
 from . import lora_targets as targets
 from .base import CHECKED
 from .lora_tokens import untrained_tokens
@@ -33,7 +37,7 @@ class LoRA:
     model, and the embeddings of tokens that are new or were never trained.
     """
 
-    rank: Annotated[int, Field(gt=0)] = 8
+    rank: Positive = 8
     """The inner size of each adapter."""
     alpha: Annotated[float, Field(gt=0)] = 16
     """An adapter's output is scaled by `alpha / rank`."""
@@ -54,14 +58,10 @@ class LoRA:
         if self.merge and getattr(model, "is_quantized", False):
             raise ConfigError("LoRA cannot merge into quantised weights. Unset its `merge`.")
         if folder := vars(model).pop("adapters_from", None):
-            if not self._suits(trainer, model):
-                model = self._with_new_adapters(trainer, merge_adapters(model))
+            if self._suits(trainer, model):
+                _go_on_with(trainer, model, folder)
             else:
-                config = model.active_peft_config
-                trainer.report(
-                    f"Training goes on with the adapters of {folder}, of rank {config.r} and alpha "
-                    f"{config.lora_alpha:g}."
-                )
+                model = self._with_new_adapters(trainer, merge_adapters(model))
         elif hasattr(model, "peft_config"):
             raise ConfigError("This model has adapters already. Give LoRA a fresh model.")
         else:
@@ -164,3 +164,14 @@ class LoRA:
         listed = self.target_modules if isinstance(self.target_modules, list) else []
         trained_anyway = (*listed, *(self.options.get("modules_to_save") or ()))
         return [name for name in names if not name.endswith(trained_anyway)]
+
+
+def _go_on_with(trainer: Trainer, model: Any, folder: str) -> None:
+    """Train the adapters that the model was loaded with, and a head that their run did not have."""
+    config, base = model.active_peft_config, model.get_base_model()
+    for head in set(targets.task_heads(base)).difference(config.modules_to_save or ()):
+        base.get_submodule(head).requires_grad_()
+    trainer.report(
+        f"Training goes on with the adapters of {folder}, of rank {config.r} and alpha "
+        f"{config.lora_alpha:g}."
+    )

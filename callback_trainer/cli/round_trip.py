@@ -44,7 +44,7 @@ class SampleRecorder:
         self._file = file
         self._inputs: Any = None
 
-    @priority(-math.inf)
+    @priority(math.inf)
     def around_step_callback(self, trainer: Any, batch: Any) -> Iterator[None]:
         def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             self._inputs = self._inputs or (args, kwargs)
@@ -56,7 +56,7 @@ class SampleRecorder:
         with model.register_forward_pre_hook(note, with_kwargs=True):
             yield
 
-    @priority(-math.inf)
+    @priority(math.inf)
     def around_export_callback(self, trainer: Any) -> Iterator[None]:
         export = yield
         model = trainer.unwrapped_model

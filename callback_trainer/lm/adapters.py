@@ -51,6 +51,7 @@ def with_adapters_of(name: str, model: Any, options: dict[str, Any]) -> Any:
         config.task_type = None  # the same backbone, under another head
     try:
         with preserved_randomness(), warnings.catch_warnings():
+            _make_room_for_tokens(name, model, options)
             warnings.filterwarnings("error", "Found missing adapter keys")
             adapted = peft.PeftModel.from_pretrained(
                 model, name, config=config, is_trainable=True, **locating(options)
@@ -62,6 +63,16 @@ def with_adapters_of(name: str, model: Any, options: dict[str, Any]) -> Any:
         ) from error
     adapted.adapters_from = name
     return adapted
+
+
+def _make_room_for_tokens(name: str, model: Any, options: dict[str, Any]) -> None:
+    """For those that the adapters' run added. Their rows are among the adapters."""
+    if find_file(name, "tokenizer_config.json", options):
+        tokenizer = import_extra("transformers", "hf").AutoTokenizer.from_pretrained(
+            name, trust_remote_code=options.get("trust_remote_code", False), **locating(options)
+        )
+        if len(tokenizer) > len(model.get_input_embeddings().weight):
+            model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
 
 
 def load_adapter_export(name: str, options: dict[str, Any]) -> Any:
@@ -83,18 +94,13 @@ def load_adapter_export(name: str, options: dict[str, Any]) -> Any:
             f"Cannot load {base}, the base of the adapters in {name}. If it has moved, change "
             f"base_model_name_or_path in their {ADAPTER_CONFIG}."
         ) from error
-    if find_file(name, "tokenizer_config.json", options):
-        trust = options.get("trust_remote_code", False)
-        size = len(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust))
-        if size > len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(size, mean_resizing=False)  # the adapters hold the rows
     return with_adapters_of(name, model, options)
 
 
 class MergeLoadedAdapters:
     """A callback that makes a plain model of loaded adapters, unless `LoRA` goes on with them."""
 
-    @priority(-math.inf)
+    @priority(math.inf)
     def post_create_model_callback(self, trainer: Any, model: Any) -> Any:
         is_unclaimed = "adapters_from" in getattr(model, "__dict__", ())
         return merge_adapters(model) if is_unclaimed else None

@@ -9,6 +9,7 @@ import torch
 from ..config.errors import ConfigError
 from ..config.imports import import_extra
 from ..randomness import preserved_randomness
+from .adapters import base_of
 from .config import LMConfig
 from .sharded_load import MustLoadWhole, open_pretrained
 
@@ -47,18 +48,22 @@ def load_model(
     for_shards: bool,
     warn: Callable[[str], None],
 ) -> Any:
-    """With `for_shards`, the weights stay in their files until each process reads its part."""
+    """Of a folder of adapters, this loads only the base model.
+
+    With `for_shards`, the weights stay in their files until each process reads its part.
+    """
     dtype = "auto" if config.dtype == "auto" else getattr(torch, config.dtype)
     options, model = {**head_options, **config.model_options, "dtype": dtype}, None
     with explained(config):
         auto = getattr(transformers(), model_class)
+        name, options = base_of(config.model, options)
         if for_shards:
             try:
-                model = open_pretrained(auto, config.model, **options)
+                model = open_pretrained(auto, name, **options)
             except MustLoadWhole as reason:
                 warn(f"Every process loads the whole of {config.model} first, since {reason}.")
         if model is None:
-            model = auto.from_pretrained(config.model, **options)
+            model = auto.from_pretrained(name, **options)
     model.load_options = options  # by which an export finds the model's other files
     return model
 

@@ -13,6 +13,7 @@ from ..core.wrapper import callback_wrapper
 from ..data.batches import IGNORED_LABEL
 from ..randomness import preserved_randomness
 from ..training.trainer import Trainer
+from .adapters import MergeLoadedAdapters, with_adapters_of
 from .checks import SettingChecks
 from .config import LMConfig
 from .data.corpus import Corpus, in_chunks
@@ -50,7 +51,7 @@ class LMTrainer(Trainer):
     """The base of every language task. It has no loss: a subclass writes `loss`."""
 
     config: LMConfig
-    callbacks = [TokenMetrics, SettingChecks, StoredData, _ProbeAtStart]
+    callbacks = [TokenMetrics, SettingChecks, StoredData, MergeLoadedAdapters, _ProbeAtStart]
     model_class: ClassVar[str] = "AutoModelForCausalLM"
     """The class of transformers that loads the model, which chooses its head."""
     head_options: ClassVar[Mapping[str, Any]] = {}
@@ -177,7 +178,7 @@ class LMTrainer(Trainer):
         corpus = self.__prepared()  # first, so that a bad row does not wait for the model to load
         config = self.config
         model: Any = super().create_model()
-        if model is None:
+        if is_named := model is None:
             model = self.__load(config, self.model_class, self.head_options)
         elif config.dtype != "float32" or config.model_options.keys() - hub_options(config):
             raise ConfigError("dtype and model_options are for loading, but a model was passed in.")
@@ -190,6 +191,8 @@ class LMTrainer(Trainer):
         known = min(self.__loaded_tokens, model.get_input_embeddings().num_embeddings)
         self.__new_token_ids = range(known, len(self.tokenizer))
         prepare_model(model, config, len(self.tokenizer))
+        if is_named:
+            model = with_adapters_of(config.model, model, config.model_options)
         stop_also_at(model, corpus.learnt_stops)
         if not predicts_tokens(model):
             share_padding(model, self.tokenizer)
@@ -212,6 +215,7 @@ class LMTrainer(Trainer):
             model = self.__load(config, model_class, {})
         if name is None:
             prepare_model(model, config, len(self.tokenizer))
+        model = with_adapters_of(config.model, model, options)
         self._runner.prepare(self.place_frozen(model), keeps_dropout=True)
         return model  # type: ignore[no-any-return]
 
