@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import require
+from . import find, require
 
 
 def in_file_layout(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -31,6 +31,13 @@ def loaded_revision(model: Any) -> str | None:
 def saves_only_adapters(model: Any) -> bool:
     """Whether transformers' own `add_adapter` or `load_adapter` gave the model adapters."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def names_as_peft_loads(model: Any, adapter: str, saved: dict[str, Tensor]) -> set[str]:
+    """The names of saved adapters after peft's loader has applied its rules for older layouts."""
+    module = "peft.utils.transformers_weight_conversion"
+    convert = find(f"{module}:convert_peft_adapter_state_dict_for_transformers")
+    return set(convert(model, model.peft_config[adapter], saved, adapter) if convert else saved)
 
 
 def is_adapter_layer(module: Any) -> bool:

@@ -59,9 +59,13 @@ def expert_weights(model: nn.Module) -> list[str]:
         f"{path}.{name}"
         for path, module in model.named_modules()
         for name, weight in module.named_parameters(recurse=False)
-        if weight.dim() == 3 and weight.is_floating_point()
-        if len(weight) == getattr(module, "num_experts", None) and min(weight.shape[1:]) > 1
+        if weight.dim() == 3 and weight.is_floating_point() and min(weight.shape[1:]) > 1
+        if any("experts" in key and count == len(weight) for key, count in _counts(module))
     ]
+
+
+def _counts(module: nn.Module) -> list[tuple[str, int]]:
+    return [(key, value) for key, value in vars(module).items() if isinstance(value, int)]
 
 
 def task_heads(model: Any) -> list[str]:

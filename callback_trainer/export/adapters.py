@@ -1,6 +1,7 @@
 """An export of adapters: peft's folder, with every tensor that the base model does not provide."""
 
 import contextlib
+import functools
 import json
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from .._compat.pretrained import names_as_peft_loads
 from ..checkpoint.checksums import own_checksum
 from ..checkpoint.frozen_base import pretrained_parts, start_rewrites_base
 from ..checkpoint.model_state import model_state
@@ -39,11 +41,27 @@ class AdapterWriter:
         self._as_built = {name: own_checksum(state[name]) for name in self._provided(state)}
 
     def check(self) -> None:
+        """Refuse what a folder of adapters cannot hold, and no later merge could mend."""
+        if not self.would_load:
+            raise ConfigError(
+                "peft would lose some of these adapters when it loads them, since it misnames "
+                "their layers in this architecture. Export the merged model: add LoRA with "
+                "`merge: true`, or set `exports_merged = True` on a peft model of your own."
+            )
         if start_rewrites_base(self._model) and getattr(self._model, "is_quantized", False):
             raise ConfigError(
                 "This init_lora_weights rewrites the quantised base, which an export of adapters "
                 "cannot hold. Choose the default start, or do not quantise."
             )
+
+    @functools.cached_property
+    def would_load(self) -> bool:
+        """peft renames adapters as it loads them, and for a few architectures it loses some so."""
+        outlines = {n: hollow(t) for n, t in dense_tensors(model_state(self._model)).items()}
+        return all(
+            names_as_peft_loads(self._model, adapter, dict(saved)) == saved.keys()
+            for adapter, saved in self._files(outlines, False).items()
+        )
 
     def write(
         self, folder: Path, source: Source, dtype: torch.dtype | None, is_trial: bool = False
@@ -81,17 +99,22 @@ class AdapterWriter:
         file.write_text(json.dumps(config, indent=2), encoding="utf-8")
 
     def _saved_by_peft(self, state: Mapping[str, Tensor], embeddings: bool | str) -> set[str]:
+        outlines = {name: hollow(value) for name, value in state.items()}
+        files = self._files(outlines, embeddings)
+        saved = {id(tensor) for file in files.values() for tensor in file.values()}
+        return {name for name, value in outlines.items() if id(value) in saved}
+
+    def _files(self, state: Mapping[str, Tensor], embeddings: bool | str) -> dict[str, Any]:
+        """What peft would put in each adapter's file."""
         from peft import get_peft_model_state_dict
 
-        outlines = {name: hollow(value) for name, value in state.items()}
-        saved: set[int] = set()
         with _without_notes_on_embeddings():
-            for adapter in self._model.peft_config:
-                chosen = get_peft_model_state_dict(
-                    self._model, dict(outlines), adapter, save_embedding_layers=embeddings
+            return {
+                adapter: get_peft_model_state_dict(
+                    self._model, dict(state), adapter, save_embedding_layers=embeddings
                 )
-                saved |= set(map(id, chosen.values()))
-        return {name for name, value in outlines.items() if id(value) in saved}
+                for adapter in self._model.peft_config
+            }
 
     def _provided(self, state: Mapping[str, Tensor]) -> list[str]:
         """The tensors that whoever loads the base gets as this model had them when it was built."""

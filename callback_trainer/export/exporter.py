@@ -61,15 +61,11 @@ class Exporter:
                 ) from error
 
         self._ranks.on_each("a trial export", trial)
-        if self._adapters and (missed := self._source.beyond_adapters()):
-            say(
-                f"Adapters alone do not hold {missed}, so "
-                + (
-                    "exports are of the merged model."
-                    if self._merge is None
-                    else "use `callback-trainer merge` to make a whole model of an export."
-                )
-            )
+        if missed := self._beyond_adapters():
+            outcome = "exports are merged"
+            if self._merge is not None:
+                outcome = "make a whole model of an export with `callback-trainer merge`"
+            say(f"Loading adapters alone would not give {missed}, so {outcome}.")
 
     def write(
         self, destination: Path, label: Manifest, tokenizer: Any, loader: Any, dtype: str | None
@@ -100,11 +96,19 @@ class Exporter:
             _save_generation_config(base_model(self._model), folder)
             save_preprocessors(folder, tokenizer, loader, self._source)
 
+    def _beyond_adapters(self) -> str | None:
+        """What the standard loaders would miss in a folder of these adapters."""
+        if self._adapters is None:
+            return None
+        if not self._adapters.would_load:
+            return "the layers that peft's loader misnames in this architecture"
+        return self._source.beyond_adapters()
+
     def _merges(self) -> bool:
-        missed = self._source.beyond_adapters() if self._merge is None else None
+        missed = self._beyond_adapters() if self._merge is None else None
         if (self._merge or missed) and getattr(self._model, "is_quantized", False):
             raise ConfigError(
-                (f"Adapters alone would not hold {missed}, and they" if missed else "Adapters")
+                (f"Adapters alone would not give {missed}, and they" if missed else "Adapters")
                 + " cannot be merged into quantised weights. Give LoRA `merge: false`, and make "
                 "the whole model afterwards with `callback-trainer merge`."
             )

@@ -59,6 +59,12 @@ class Source:
         file = self._file("config.json")
         return json.loads(file.read_bytes()) if file else {}
 
+    @functools.cached_property
+    def _config(self) -> Any:
+        cls = type(self._model.config)
+        stored, _ = cls.get_config_dict(self._file("config.json"))
+        return cls.from_dict(stored["text_config"] if self.has_other_parts else stored)
+
     # What adapters on this source would not give
 
     def as_base_of_adapters(self) -> dict[str, Any]:
@@ -72,9 +78,7 @@ class Source:
         """What the trainer set in the model's config. A model that was passed in is its user's."""
         if not self._options or not self._config_json:
             return {}
-        ours = self._model.config
-        stored = self._config_json["text_config"] if self.has_other_parts else self._config_json
-        theirs = type(ours).from_dict(json.loads(json.dumps(stored)))
+        ours, theirs = self._model.config, self._config
         # A classifier finds each row's last token by the padding.
         keys = [*self._options, *([] if self._model.can_generate() else ["pad_token_id"])]
         changed = {
