@@ -13,6 +13,7 @@ from .core.mixin import CallbackMixin, add_global_callback
 from .core.wrapper import callback_wrapper
 
 if TYPE_CHECKING:
+    from .callbacks.base import PerTrainer
     from .callbacks.early_stopping import EarlyStopping
     from .callbacks.ema import EMA
     from .callbacks.generate_samples import GenerateSamples
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
     from .callbacks.rollback import Rollback
     from .callbacks.time_limit import TimeLimit
     from .checkpoint.errors import CheckpointError, writing
+    from .checkpoint.folders import set_aside
+    from .checkpoint.for_callbacks import pin_checkpoints, verify_checkpoint
     from .checkpoint.frozen_base import stored_weight_shapes
+    from .checkpoint.names import plain_name
     from .config.errors import ConfigError
     from .config.hooks import CheckpointHook, HooksConfig, LossLog, OtherLog, TrainStepHook
     from .config.imports import import_extra
@@ -41,8 +45,10 @@ if TYPE_CHECKING:
     from .tasks.dpo import DPOConfig, DPOTrainer
     from .tasks.reward import RewardConfig, RewardTrainer
     from .tasks.sft import CausalLMConfig, CausalLMTrainer
+    from .tensors import map_tensors
     from .training.control import Control, Ending
     from .training.decorators import every, main_process_only, training_only
+    from .training.model import in_training_mode
     from .training.state import TrainerState
     from .training.trainer import Trainer
 
@@ -79,6 +85,12 @@ _LAZY = {
     "distributed.placement.meta_init": ["load_shards"],
     "errors": ["TrainingError"],
     "training.control": ["Control", "Ending"],
+    "callbacks.base": ["PerTrainer"],
+    "checkpoint.folders": ["set_aside"],
+    "checkpoint.for_callbacks": ["pin_checkpoints", "verify_checkpoint"],
+    "checkpoint.names": ["plain_name"],
+    "tensors": ["map_tensors"],
+    "training.model": ["in_training_mode"],
     "training.state": ["TrainerState"],
     "training.trainer": ["Trainer"],
 }
@@ -111,6 +123,7 @@ __all__ = [
     "NaNGuard",
     "NonFiniteError",
     "OtherLog",
+    "PerTrainer",
     "Positive",
     "PrecisionChecker",
     "Rate",
@@ -131,16 +144,22 @@ __all__ = [
     "callback_wrapper",
     "every",
     "import_extra",
+    "in_training_mode",
     "load_shards",
     "main_process_only",
+    "map_tensors",
     "merge_adapters",
     "only_watches",
+    "pin_checkpoints",
+    "plain_name",
     "preserved_randomness",
     "priority",
     "replace_text",
+    "set_aside",
     "stored_weight_shapes",
     "trace_callbacks",
     "training_only",
+    "verify_checkpoint",
     "writing",
 ]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from pydantic import ConfigDict
 
 if TYPE_CHECKING:
-    from ..training.trainer import Trainer
+    from callback_trainer import Trainer
 
 CHECKED = ConfigDict(extra="forbid", arbitrary_types_allowed=True)
 S = TypeVar("S")

@@ -11,10 +11,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ..checkpoint.names import plain_name
-from ..config.errors import ConfigError
-from ..training.model import in_training_mode
-from ..training.trainer import Trainer
+from callback_trainer import ConfigError, Trainer, in_training_mode, plain_name
+
 from .base import CHECKED, PerTrainer, SavedFields
 from .model_buffers import running_statistics, spectral_estimates, update_estimates
 

@@ -11,9 +11,8 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from ..config.errors import ConfigError
-from ..config.schema import Positive
-from ..training.trainer import Trainer
+from callback_trainer import ConfigError, Positive, Trainer
+
 from .base import CHECKED, PerTrainer
 
 _KEEP_LABELS = "With soft_labels=False, the labels stay as they are, which suits any loss."

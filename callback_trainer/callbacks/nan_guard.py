@@ -9,12 +9,18 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from ..checkpoint.errors import writing
-from ..config.schema import Count, Positive
-from ..core.markers import Skip, only_watches, priority
-from ..errors import TrainingError
-from ..tensors import map_tensors
-from ..training.trainer import Trainer
+from callback_trainer import (
+    Count,
+    Positive,
+    Skip,
+    Trainer,
+    TrainingError,
+    map_tensors,
+    only_watches,
+    priority,
+    writing,
+)
+
 from .base import CHECKED, PerTrainer, SavedFields
 from .model_buffers import running_statistics
 

@@ -8,18 +8,29 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.folders import pin, set_aside
-from ..checkpoint.manifest import verify
-from ..config.errors import ConfigError
-from ..config.run_files import ROLLBACKS
-from ..config.schema import Count, Positive
-from ..core.markers import Skip, priority
-from ..errors import TrainingError
-from ..run.checkpoints import relative_to_run
-from ..training.trainer import Trainer
+from callback_trainer import (
+    CheckpointError,
+    ConfigError,
+    Count,
+    Positive,
+    Skip,
+    Trainer,
+    TrainingError,
+    pin_checkpoints,
+    priority,
+    set_aside,
+    verify_checkpoint,
+)
+
 from .base import CHECKED, PerTrainer
-from .rollback_history import Anchor, Retreat, RollbackState, read_retreats, write_retreat
+from .rollback_history import (
+    ROLLBACKS,
+    Anchor,
+    Retreat,
+    RollbackState,
+    read_retreats,
+    write_retreat,
+)
 
 T = TypeVar("T")
 _CALM_SHARE = 0.25
@@ -105,7 +116,7 @@ class Rollback(PerTrainer[RollbackState]):
             moved = set_aside(run, run / ROLLBACKS)
             trainer.report(f"Rollback: the run starts afresh, so its notes are now {moved}.")
         state.has_begun = True
-        before, folder = state.anchors, relative_to_run(Path(destination), run)
+        before, folder = state.anchors, _name_in_run(Path(destination).absolute(), run)
         state.add_anchor(Anchor(trainer.global_step, folder, trainer.data_position))
         _pin_anchors(trainer, state)
         if (yield) is None:  # a callback has skipped the save
@@ -159,7 +170,7 @@ class Rollback(PerTrainer[RollbackState]):
             anchors = [*anchors[1:], anchors[0]]
         for anchor in anchors:
             try:
-                if verify(trainer.run_folder / anchor.folder).finite is not False:
+                if verify_checkpoint(trainer.run_folder / anchor.folder):
                     return anchor
             except CheckpointError as error:
                 trainer.report(f"Rollback cannot use step {anchor.step}: {error}", "WARNING")
@@ -185,9 +196,14 @@ class Rollback(PerTrainer[RollbackState]):
             trainer.load(run / earlier[-1].folder)
 
 
+def _name_in_run(folder: Path, run: Path) -> str:
+    """A name that still holds after the run folder has been moved."""
+    return (folder.relative_to(run) if folder.is_relative_to(run) else folder).as_posix()
+
+
 def _pin_anchors(trainer: Trainer, state: RollbackState) -> None:
     if trainer.rank == 0:
-        pin(trainer.run_folder, [anchor.folder for anchor in state.anchors])
+        pin_checkpoints(trainer.run_folder, [anchor.folder for anchor in state.anchors])
 
 
 def _from_main(trainer: Trainer, work: Callable[[], T]) -> T:

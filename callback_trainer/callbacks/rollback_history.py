@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.errors import writing
-from ..config.run_files import ROLLBACKS, replace_text
+from callback_trainer import replace_text, writing
+
 from .spikes import LossLevel
+
+ROLLBACKS = "rollbacks.jsonl"
 
 Position = tuple[int, int]
 """An epoch, and a count of examples in that epoch's order."""

@@ -5,9 +5,8 @@ import time
 
 from pydantic.dataclasses import dataclass
 
-from ..config.errors import ConfigError
-from ..config.schema import Rate
-from ..training.trainer import Trainer
+from callback_trainer import ConfigError, Rate, Trainer
+
 from .base import CHECKED, PerTrainer
 
 

@@ -120,6 +120,8 @@ class StreamSource(DataSource):
             )
         with seeded(seed):
             self._items, self._offset = iter(source), offset
+        if self._has_workers and loader.num_workers > 1 and not self.samples_done:
+            self._items = _unless_repeated(self._items, loader.num_workers, self.split)
 
     def _replay(self) -> None:
         while self._items is not None and self._offset < self.samples_done:
@@ -262,6 +264,21 @@ class _Counting:
     def __call__(self, examples: Any) -> tuple[Any, int | None]:
         count = len(examples) if self._is_batched else None
         return self._collate(examples), count
+
+
+def _unless_repeated(batches: Iterator[Any], workers: int, split: str) -> Iterator[Any]:
+    """The same batches, after a check that the workers, which take turns, give different ones."""
+    head = list(itertools.islice(batches, workers + 2))
+    sums = [_checksum(batch) for batch in head]
+    first, second = set(sums[:workers]), set(sums[workers:])
+    # If the second round is like the first as well, the examples themselves are all alike.
+    if len(sums) >= workers and len(first) == 1 and len(second) <= 1 and first != second:
+        raise ConfigError(
+            f"Each of the {workers} loader workers gives the same batches of the {split} data, so "
+            "every example would come that many times. Set num_workers to 1, or let __iter__ "
+            "take its share by torch.utils.data.get_worker_info()."
+        )
+    return itertools.chain(head, batches)
 
 
 def _keeps_its_place(source: Any) -> bool:

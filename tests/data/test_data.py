@@ -223,3 +223,9 @@ def test_a_loader_is_put_in_order(loader):
 def test_a_loader_that_cannot_be_put_in_order_is_refused(loader):
     with pytest.raises(ConfigError, match="Pass the dataset"):
         in_order(loader)
+
+
+@pytest.mark.slow
+def test_workers_that_each_give_the_whole_stream_are_refused():
+    with pytest.raises(ConfigError, match="get_worker_info"):
+        batches_seen(Chained(floats(range(6))), num_workers=2)
