@@ -1,6 +1,9 @@
-"""The cost of a wrapped call, beside pluggy and Ignite."""
+"""The cost of a wrapped call, beside pluggy and Ignite, and of adding callbacks."""
 
+import asyncio
+import time
 import timeit
+import tracemalloc
 
 import pluggy
 from ignite.engine import Engine, Events
@@ -23,6 +26,25 @@ class Wrapped(CallbackMixin):
         pass
 
 
+class PlainAsync:
+    async def step(self, batch):
+        pass
+
+
+class WrappedAsync(CallbackMixin):
+    @callback_wrapper
+    async def step(self, batch):
+        pass
+
+
+async def pre_async(owner, batch):
+    return batch
+
+
+async def post_async(owner, result):
+    return result
+
+
 def pre(owner, batch):
     return batch
 
@@ -40,6 +62,61 @@ def wrapped(pres, posts):
     for entry in [("pre-step", pre)] * pres + [("post-step", post)] * posts:
         owner.add_callback(*entry)
     return timer("owner.step(1)", owner=owner)
+
+
+async def plain_callbacks_by_hand(owner):
+    for _ in range(CALLS):
+        post(owner, await owner.step(pre(owner, 1)))
+
+
+async def async_callbacks_by_hand(owner):
+    for _ in range(CALLS):
+        await post_async(owner, await owner.step(await pre_async(owner, 1)))
+
+
+async def through_the_mixin(owner):
+    for _ in range(CALLS):
+        await owner.step(1)
+
+
+def async_timer(calls, owner):
+    async def timed():
+        start = time.perf_counter()
+        await calls(owner)
+        return time.perf_counter() - start
+
+    return lambda: min(asyncio.run(timed()) for _ in range(3)) / CALLS
+
+
+def wrapped_async(before, after):
+    owner = WrappedAsync()
+    owner.add_callback("pre-step", before)
+    owner.add_callback("post-step", after)
+    return async_timer(through_the_mixin, owner)
+
+
+def build(count):
+    """Add callbacks of all kinds one by one, in mixed priorities, and make one call."""
+
+    def around(owner):
+        yield
+
+    owner, entries = Wrapped(), [("pre-step", pre), ("around-step", around), ("post-step", post)]
+    for number in range(count):
+        owner.add_callback(*entries[number % 3], priority=number % 7)
+    owner.step(1)
+
+
+def building(count):
+    return lambda: timeit.timeit(lambda: build(count), number=1)
+
+
+def peak_bytes(count):
+    tracemalloc.start()
+    build(count)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
 
 
 def plugins():
@@ -80,3 +157,15 @@ def run(options):
 
     sides = {"10 callbacks": wrapped(5, 5), "100 callbacks": wrapped(50, 50)}
     report("Many callbacks", alternate(sides, options.rounds), {"100 callbacks": 10}, **nanoseconds)
+
+    for kind, by_hand, callbacks in [
+        ("plain", plain_callbacks_by_hand, (pre, post)),
+        ("async", async_callbacks_by_hand, (pre_async, post_async)),
+    ]:
+        sides = {"by hand": async_timer(by_hand, PlainAsync()), "ours": wrapped_async(*callbacks)}
+        title = f"An async method with one {kind} pre and one {kind} post"
+        report(title, alternate(sides, options.rounds), {"ours": 2.5}, **nanoseconds)
+
+    sides = {f"{count} callbacks": building(count) for count in (50, 500)}
+    report("Building", alternate(sides, options.rounds), {"500 callbacks": 12})
+    print(f"  {'peak memory for 500':<38}{peak_bytes(500) / 1e6:.2f} MB")

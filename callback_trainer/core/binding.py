@@ -1,6 +1,5 @@
 """Matching a callback's parameters to a stage's, and the mistakes that this shows."""
 
-import inspect
 from dataclasses import dataclass
 from inspect import Parameter
 
@@ -47,18 +46,34 @@ def bind(callback: Callback, stage: Stage) -> Binding:
 
 def check_form(callback: Callback, owner: str) -> None:
     """Refuse what would be wrong on any stage."""
-    source, parameters = callback.source, callback.parameters
-    problem = None
-    if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
-        problem = "is `async def`, and nothing would await it. Make it an ordinary function"
-    elif not parameters or parameters[0].kind not in (*POSITIONAL, Parameter.VAR_POSITIONAL):
+    parameters, problem = callback.parameters, None
+    if not parameters or parameters[0].kind not in (*POSITIONAL, Parameter.VAR_POSITIONAL):
         problem = "must take the owner as its first parameter"
-    elif callback.kind == "around" and not inspect.isgeneratorfunction(source):
+    elif callback.kind == "around" and not callback.form.yields:
         problem = "must be a generator: put `yield` where the method should run"
-    elif callback.kind != "around" and inspect.isgeneratorfunction(source):
+    elif callback.kind == "pre" and callback.form.yields:
         problem = "is a generator, so it would never run. Only around-callbacks yield"
     if problem:
         raise CallbackError(f"{owner}'s {callback.event} callback {callback} {problem}.")
+
+
+def check_fit(binding: Binding) -> None:
+    """Refuse a callback that the form of this stage's method would leave unrun."""
+    callback, stage = binding.callback, binding.stage
+    if callback.form.is_async and not stage.form.is_async:
+        raise CallbackError(
+            f"{binding} is `async def`, but {stage.method}() is not, so nothing would await it. "
+            "Make it an ordinary function."
+        )
+    if (
+        callback.kind == "post"
+        and callback.form.yields
+        and not (stage.form.yields and binding.result)
+    ):
+        raise CallbackError(
+            f"{binding} is a generator, so it would never run. A post-callback yields only to "
+            "wrap the result of a generator method."
+        )
 
 
 def check_callback(callback: Callback, cls: type, stages: list[Stage]) -> None:

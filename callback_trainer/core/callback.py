@@ -8,6 +8,7 @@ from inspect import Parameter
 from typing import Any
 
 from .errors import CallbackError
+from .forms import Form, form_of
 from .markers import check_priority
 from .names import canonical, event_of_method
 from .parameters import parameters_of
@@ -15,6 +16,8 @@ from .parameters import parameters_of
 
 @dataclass(frozen=True, eq=False)
 class Callback:
+    """A function, the event on which it fires, and where it was found."""
+
     event: str
     function: Callable[..., Any]
     origin: str
@@ -24,6 +27,19 @@ class Callback:
     @property
     def kind(self) -> str:
         return self.event.partition("-")[0]
+
+    @property
+    def is_global(self) -> bool:
+        return self.origin == "global"
+
+    @property
+    def order(self) -> tuple[int, float]:
+        """Sorts the callbacks of one event. The global ones enclose all others."""
+        return (1 if self.kind == "post" else -1) if self.is_global else 0, self.priority
+
+    @property
+    def form(self) -> Form:
+        return form_of(self.function)
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from inspect import Parameter
@@ -14,6 +15,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from .errors import CallbackError
+from .forms import Form, as_async_generator
 from .markers import Skip, stray_skip
 from .parameters import POSITIONAL, VARIADIC
 
@@ -28,22 +30,62 @@ except KeyError:
 except AttributeError:
     raise _cb_not_a_mixin({owner}) from None
 try:
-    return _cb_call({arguments})
+{call}
 except _cb_Skip as _cb_skip:
     raise _cb_stray_skip(_cb_where) from _cb_skip"""
 
+# Written out, since the wrapper must itself be an async generator, and those have no `yield from`.
+_PASS_ITEMS_ON = """\
+_cb_items = await _cb_as_async_generator(_cb_call({arguments}))
+try:
+    _cb_item = await _cb_items.asend(None)
+    while True:
+        try:
+            _cb_sent = yield _cb_item
+        except GeneratorExit:
+            await _cb_items.aclose()
+            raise
+        except BaseException as _cb_error:
+            _cb_item = await _cb_items.athrow(_cb_error)
+        else:
+            _cb_item = await _cb_items.asend(_cb_sent)
+except StopAsyncIteration:
+    return"""
+
+_CALLS = {
+    Form.PLAIN: "return _cb_call({arguments})",
+    Form.GENERATOR: "return _cb_call({arguments})",
+    Form.COROUTINE: "return await _cb_call({arguments})",
+    Form.ASYNC_GENERATOR: _PASS_ITEMS_ON,
+}
+
 
 def generate_wrapper(
-    name: str, parameters: Sequence[Parameter], key: str, body: Callable[..., Any]
+    name: str, parameters: Sequence[Parameter], form: Form, key: str, body: Callable[..., Any]
 ) -> FunctionType:
-    code = _WRAPPER.format(owner=parameters[0].name, arguments=passed_on(parameters))
+    # One more coroutine would cost as much as the method's own, so where Python allows it, the
+    # wrapper is a plain function that returns the coroutine and passes for `async def`.
+    only_looks_async = form is Form.COROUTINE and sys.version_info >= (3, 11)
+    form = Form.PLAIN if only_looks_async else form
+    call = indent(_CALLS[form].format(arguments=passed_on(parameters)))
+    code = _WRAPPER.format(owner=parameters[0].name, call=call)
     scope = {"_cb_key": key, "_cb_body": body, "_cb_where": f"the body of {name}()"}
-    scope["_cb_not_a_mixin"] = _not_a_mixin
-    wrapper = define(name, parameters, [code], scope)
+    scope |= {"_cb_not_a_mixin": _not_a_mixin, "_cb_as_async_generator": as_async_generator}
+    wrapper = define(name, parameters, form, [code], scope)
+    if only_looks_async:
+        _mark_as_coroutine_function(wrapper)
     defaults = [p for p in parameters if p.default is not p.empty]
     wrapper.__defaults__ = tuple(p.default for p in defaults if p.kind in POSITIONAL)
     wrapper.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind not in POSITIONAL}
     return wrapper
+
+
+def _mark_as_coroutine_function(function: FunctionType) -> None:
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(function)
+    else:  # in Python 3.11 this flag tells `inspect`, and does not change how the code runs
+        code = function.__code__
+        function.__code__ = code.replace(co_flags=code.co_flags | inspect.CO_COROUTINE)
 
 
 def _not_a_mixin(owner: object) -> CallbackError:
@@ -65,11 +107,16 @@ def indent(code: str) -> str:
 
 
 def define(
-    name: str, parameters: Sequence[Parameter], lines: Sequence[str], scope: dict[str, Any]
+    name: str,
+    parameters: Sequence[Parameter],
+    form: Form,
+    lines: Sequence[str],
+    scope: dict[str, Any],
 ) -> FunctionType:
     bare = inspect.Signature([Parameter(p.name, p.kind) for p in parameters])
     name = name if name.isidentifier() else "method"
-    code = _compile(f"def {name}{bare}:\n" + indent("\n".join(lines)) + "\n")
+    keyword = "async def" if form.is_async else "def"
+    code = _compile(f"{keyword} {name}{bare}:\n" + indent("\n".join(lines)) + "\n")
     scope |= {"_cb_Skip": Skip, "_cb_stray_skip": stray_skip, "__builtins__": __builtins__}
     # A copy of the code, because the interpreter specialises it for one set of globals. The
     # function stays out of those globals, so that reference counting can free it.

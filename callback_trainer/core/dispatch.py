@@ -1,23 +1,15 @@
 """What generated code calls when a callback does more than return a value."""
 
-import enum
-import inspect
-from collections.abc import Callable, Generator, Sequence
+from __future__ import annotations
+
+from types import AsyncGeneratorType, GeneratorType, TracebackType
 from typing import Any
 
 from .binding import Binding
 from .errors import CallbackError, add_note
-from .markers import Skip, SkipBody, stray_skip
+from .markers import Skip
 
-Around = tuple[Binding, Generator[Any, Any, Any]]
-
-
-class Ending(enum.Enum):
-    """How a call inside around-callbacks ended, if not with an exception."""
-
-    RETURNED = enum.auto()
-    SKIPPED_BEFORE_BODY = enum.auto()
-    SKIPPED_LATER = enum.auto()
+_STOPS = (StopIteration, StopAsyncIteration)
 
 
 def blame(error: BaseException, binding: Binding) -> None:
@@ -37,54 +29,143 @@ def without(arguments: dict[str, Any], taken: tuple[str, ...]) -> dict[str, Any]
     return {name: value for name, value in arguments.items() if name not in taken}
 
 
-def run_around(
-    arounds: Sequence[Around], body: Callable[[], Any], method: str
-) -> tuple[Any, Ending]:
-    """Run `body` inside the generators, the first outermost."""
-    if not arounds:
-        try:
-            return body(), Ending.RETURNED
-        except SkipBody as skip:
-            return skip.result, Ending.SKIPPED_LATER
-        except Skip as skip:
-            raise stray_skip(f"the body of {method}()") from skip
-    binding, generator = arounds[0]
-    if not inspect.isgenerator(generator):
-        raise CallbackError(f"{binding} must be a plain generator, without @contextmanager.")
-    if_skipped = Ending.SKIPPED_BEFORE_BODY
-    try:
-        if not _advance(binding, generator.send, None):
-            raise CallbackError(f"{binding} ended without `yield`. To skip the call, raise Skip.")
-        try:
-            outcome = run_around(arounds[1:], body, method)
-        except BaseException as error:
-            if_skipped = Ending.SKIPPED_LATER
-            _advance(binding, generator.throw, error)
-            raise CallbackError(
-                f"{binding} swallowed {error!r}. Raise it again, or raise Skip(result) instead."
-            ) from error
-        if outcome[1] is not Ending.SKIPPED_BEFORE_BODY:
-            if_skipped = Ending.SKIPPED_LATER
-        if _advance(binding, generator.send, outcome[0]):
-            raise CallbackError(f"{binding} yielded twice. It must yield exactly once.")
-    except Skip as skip:
-        return skip.result, if_skipped
-    finally:
-        generator.close()
-    return outcome
+class Arounds:
+    """The around-callbacks of one call that are waiting at their `yield`.
 
+    The end of its `with` block resumes them, innermost first, with `result` or with the block's
+    exception. A `Skip` leaves the block as an exception, but the callbacks get its result.
+    """
 
-def _advance(binding: Binding, resume: Callable[[Any], Any], value: Any) -> bool:
-    """Run an around-callback up to a `yield` (true) or to its end (false)."""
-    try:
-        resume(value)
-    except StopIteration:
-        return False
-    except Exception as error:
-        # A generator turns a StopIteration that passes through it into a RuntimeError.
-        if isinstance(value, StopIteration) and error.__cause__ is value:
-            raise value from None
-        if error is not value:
+    __slots__ = ("_waiting", "reached_body", "result")
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Binding, Any]] = []
+        self.reached_body = False
+        self.result: Any = None
+
+    def enter(self, binding: Binding, generator: Any) -> None:
+        """Run a callback up to its `yield`. A decorator such as `@every` gives `None` to pass."""
+        if generator is None:
+            return
+        if not isinstance(generator, GeneratorType):
+            raise CallbackError(f"{binding} must be a plain generator, without @contextmanager.")
+        try:
+            next(generator)
+        except StopIteration:
+            raise _never_yielded(binding) from None
+        except Exception as error:
             blame(error, binding)
-        raise
-    return True
+            raise
+        self._waiting.append((binding, generator))
+
+    async def enter_async(self, binding: Binding, generator: Any) -> None:
+        if not isinstance(generator, AsyncGeneratorType):
+            return self.enter(binding, generator)
+        try:
+            await anext(generator)
+        except StopAsyncIteration:
+            raise _never_yielded(binding) from None
+        except Exception as error:
+            blame(error, binding)
+            raise
+        self._waiting.append((binding, generator))
+
+    def handed_over(self) -> Arounds:
+        """Move the callbacks to a new object, so that they outlast this one's `with` block."""
+        heir = Arounds()
+        heir._waiting, self._waiting = self._waiting, []
+        return heir
+
+    def __enter__(self) -> Arounds:
+        return self
+
+    async def __aenter__(self) -> Arounds:
+        return self
+
+    def __exit__(
+        self, kind: Any, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        while self._waiting:
+            try:
+                self._finish(*self._waiting.pop(), error)
+            except BaseException as other:
+                self.__exit__(type(other), other, other.__traceback__)
+                raise
+        if error is not None:
+            error.__traceback__ = frames  # without the callbacks that it only passed through
+
+    async def __aexit__(
+        self, kind: Any, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        while self._waiting:
+            try:
+                await self._finish_async(*self._waiting.pop(), error)
+            except BaseException as other:
+                await self.__aexit__(type(other), other, other.__traceback__)
+                raise
+        if error is not None:
+            error.__traceback__ = frames
+
+    def _finish(self, binding: Binding, generator: Any, error: BaseException | None) -> None:
+        """Run a callback to its end. This raises only what is to take the place of `error`."""
+        try:
+            if error is None:
+                generator.send(self.result)
+            elif isinstance(error, Skip):
+                generator.send(error.result)
+            else:
+                generator.throw(error)
+        except BaseException as ending:
+            if not _ended_as_expected(binding, ending, error):
+                raise
+        else:
+            generator.close()
+            raise _yielded_twice(binding)
+
+    async def _finish_async(
+        self, binding: Binding, generator: Any, error: BaseException | None
+    ) -> None:
+        if not isinstance(generator, AsyncGeneratorType):
+            return self._finish(binding, generator, error)
+        if isinstance(error, GeneratorExit):
+            return await generator.aclose()  # which an event loop that ends may have done already
+        try:
+            if error is None:
+                await generator.asend(self.result)
+            elif isinstance(error, Skip):
+                await generator.asend(error.result)
+            else:
+                await generator.athrow(error)
+        except BaseException as ending:
+            if not _ended_as_expected(binding, ending, error):
+                raise
+        else:
+            await generator.aclose()
+            raise _yielded_twice(binding)
+
+
+def _ended_as_expected(
+    binding: Binding, ending: BaseException, error: BaseException | None
+) -> bool:
+    """Whether the callback returned after a result, or let the `error` that it got pass."""
+    if isinstance(ending, _STOPS) and ending is not error:
+        if error is None or isinstance(error, Skip | GeneratorExit):
+            return True
+        raise CallbackError(
+            f"{binding} swallowed {error!r}. Raise it again, or raise Skip(result) instead."
+        ) from error
+    # A generator turns a StopIteration that passes through it into a RuntimeError.
+    was_turned = isinstance(error, _STOPS) and type(ending) is RuntimeError
+    if ending is error or (was_turned and ending.__cause__ is error):
+        return True
+    if isinstance(ending, Exception):
+        blame(ending, binding)
+    return False
+
+
+def _never_yielded(binding: Binding) -> CallbackError:
+    return CallbackError(f"{binding} ended without `yield`. To skip the call, raise Skip.")
+
+
+def _yielded_twice(binding: Binding) -> CallbackError:
+    return CallbackError(f"{binding} yielded twice. It must yield exactly once.")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from .callback import Callback, make_callback, method_callbacks
 from .errors import CallbackError
-from .names import canonical
+from .names import canonical, method_of_event
 
 FORMS = "Use (event, fn), or an object with methods such as pre_step_callback(self, owner, batch)."
 
@@ -33,7 +33,8 @@ class Registration:
         return method_callbacks(self.adapted, origin, self.priority)
 
     def holds(self, entry: Any) -> bool:
-        return same_entry(self.entry, entry) or (entry is not None and entry is self.given)
+        is_given = entry is not None and entry is self.given
+        return is_given or _identity(entry) == _identity(self.entry)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What a class lists belongs to the class: refer to it, so that lambdas pickle too.
@@ -73,11 +74,20 @@ def _instantiate(cls: type) -> Any:
 
 
 def inherited_registrations(cls: type) -> Iterator[Registration]:
-    earlier: list[Any] = []
+    earlier: set[Hashable] = set()
     for base in reversed(cls.__mro__):
-        new = [e for e in own_entries(base) if not any(same_entry(e, old) for old in earlier)]
+        new = [entry for entry in own_entries(base) if _identity(entry) not in earlier]
         yield from (register(cls, entry, listed_by=base) for entry in new)
-        earlier += new
+        earlier.update(map(_identity, new))
+
+
+def lists_event(cls: type, event: str) -> bool:
+    """Whether an entry of the class or of a base has a callback on `event`."""
+    return any(
+        canonical(entry[0]) == event if _is_pair(entry) else hasattr(entry, method_of_event(event))
+        for base in cls.__mro__
+        for entry in own_entries(base)
+    )
 
 
 def own_entries(cls: Any) -> list[Any]:
@@ -88,12 +98,12 @@ def own_entries(cls: Any) -> list[Any]:
     return list(entries)
 
 
-def same_entry(one: Any, other: Any) -> bool:
-    if _is_pair(one) and _is_pair(other):
-        # Bound methods are made anew at each access, so they compare by value.
-        same = one[1] == other[1] if inspect.isroutine(one[1]) else one[1] is other[1]
-        return canonical(one[0]) == canonical(other[0]) and bool(same)
-    return one is other
+def _identity(entry: Any) -> Hashable:
+    """What two mentions of one entry have in common."""
+    if not _is_pair(entry):
+        return id(entry)
+    # Bound methods are made anew at each access, so they compare by value.
+    return canonical(entry[0]), entry[1] if inspect.isroutine(entry[1]) else id(entry[1])
 
 
 def _is_pair(entry: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from .binding import check_form
@@ -13,8 +13,9 @@ from .callback import Callback, make_callback
 from .entries import Registration, register
 from .errors import CallbackError, suggest
 from .names import KINDS
-from .plan import Plan, global_callbacks, live_plans, lock
-from .wrapper import declared_names
+from .plan import Links, Plan, global_callbacks, links_with, links_without, live_plans, lock
+from .stage import stages_of
+from .wrapper import declared_events, declared_names
 
 
 class Handle(ABC):
@@ -38,6 +39,8 @@ def change_plan(owner: Any, change: Callable[[Plan], Plan]) -> None:
 
 
 class InstanceHandle(Handle):
+    """The handle of an entry of one instance, which it does not keep alive."""
+
     def __init__(self, owner: Any, registration: Registration) -> None:
         self._owner = weakref.ref(owner) if owner is not None else lambda: None
         self._registration = registration
@@ -57,19 +60,28 @@ def add_entry(owner: Any, entry: Any, priority: float | None = None) -> Handle:
 
 
 class GlobalHandle(Handle):
+    """The handle of a callback on every instance of a class."""
+
     def __init__(self, callback: Callback, on: type) -> None:
         self._item = (callback, on)
-        self._publish([*global_callbacks, self._item])
+        # All new links come first, so that a plan which refuses the callback leaves none changed.
+        links = {plan: links_with(plan.links, plan.stages, [callback]) for plan in self._plans()}
+        global_callbacks.append(self._item)
+        _put_in_force(links)
 
     def remove(self) -> None:
         with lock:
-            self._publish([item for item in global_callbacks if item is not self._item])
+            global_callbacks[:] = [item for item in global_callbacks if item is not self._item]
+            _put_in_force({p: links_without(p.links, self._item[:1]) for p in self._plans()})
 
-    def _publish(self, items: list[tuple[Callback, type]]) -> None:
-        global_callbacks[:] = items
-        for plan in list(live_plans):
-            if issubclass(plan.cls, self._item[1]):
-                plan.compile()
+    def _plans(self) -> list[Plan]:
+        return [plan for plan in live_plans if issubclass(plan.cls, self._item[1])]
+
+
+def _put_in_force(links: dict[Plan, Links]) -> None:
+    for plan, new in links.items():
+        plan.links = new
+        plan.compile()
 
 
 def add_global(event: str, function: Any, on: type, priority: float | None) -> Handle:
@@ -89,6 +101,9 @@ def add_global(event: str, function: Any, on: type, priority: float | None) -> H
             "callback after its class is defined."
         )
     with lock:
+        # Have a class with stages refuse the callback now, and not at its next instance.
+        if hasattr(on, "add_callback") and len(declared_events(on)) > 1:
+            links_with({}, stages_of(on), [callback])
         return GlobalHandle(callback, on)
 
 
@@ -116,6 +131,9 @@ class InstanceCallbacks(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         return [r.entry for r in self._owner._callback_plan.registrations][index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (r.entry for r in self._owner._callback_plan.registrations)
 
     def __len__(self) -> int:
         return len(self._owner._callback_plan.registrations)

@@ -26,6 +26,8 @@ def stray_skip(where: object) -> CallbackError:
 
 
 class _Marker(enum.Enum):
+    """An enum, so that `SET_NONE` stays itself when it is pickled."""
+
     SET_NONE = enum.auto()
 
 

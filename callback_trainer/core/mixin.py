@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from loguru import logger
 
+from . import copying, pydantic_models
+from .autoreload import follow_autoreload
 from .entries import inherited_registrations, own_entries
 from .errors import CallbackError
 from .handles import CallbacksAttribute, Handle, add_entry, add_global
 from .mistakes import refuse_hiding_attributes
+from .moving import adopt_methods
 from .plan import Plan, lock, new_plan
 from .stage import Guard
 from .table import format_table
@@ -38,8 +41,10 @@ class CallbackMixin:
     `pre_step_callback`, and from `add_callback`, in that order.
     """
 
+    callbacks: ClassVar[list[Any]]
+    """On a class, the entries that it adds. On an instance, all entries that are in force."""
+
     if TYPE_CHECKING:
-        callbacks: ClassVar[list[Any]]
         _callback_plan: Plan
     else:
         callbacks = CallbacksAttribute([])
@@ -50,14 +55,30 @@ class CallbackMixin:
             create = super().__new__
             self = create(cls) if create is object.__new__ else create(cls, *args, **kwargs)
             with lock:
+                if pydantic_models.is_model(cls):
+                    pydantic_models.prepare_model(cls)
                 _adopt_list(cls)
                 plan = new_plan(cls, inherited_registrations(cls))
             object.__setattr__(self, "_callback_plan", plan)
             return self
 
+        def __reduce_ex__(self, protocol):
+            # From protocol 2 on, an instance is made by `__new__`. All protocols can say that.
+            reduced = super().__reduce_ex__(max(protocol, 2))
+            is_left_alone = copying.is_rebuilt_by_its_class(self)
+            return reduced if is_left_alone else copying.with_callbacks(self, reduced)
+
+        def __copy__(self):
+            inherited = getattr(super(), "__copy__", None)
+            return inherited() if inherited else copying.shallow_copy(self)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        follow_autoreload(CallbackMixin)
         _adopt_list(cls)
+        adopt_methods(cls)
+        if pydantic_models.is_base_model(cls):
+            pydantic_models.settle_init(cls)
         for _, method in declared_events(cls):
             # An inherited __init__ waits for the first instance: @dataclass may yet write one.
             if method != "__init__" or method in vars(cls):
@@ -89,7 +110,10 @@ class CallbackMixin:
 
     @classmethod
     def _guard(cls, stage: str) -> Guard:
-        return Guard(outer=_whole_init) if stage == "init" else Guard()
+        if stage != "init":
+            return Guard()
+        inner = pydantic_models.keeping_plan if pydantic_models.is_model(cls) else None
+        return Guard(outer=_whole_init, inner=inner)
 
     @classmethod
     def _adapt_callback(cls, given: Any) -> Any:

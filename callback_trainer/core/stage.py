@@ -1,10 +1,12 @@
 """A wrapped method as one class sees it."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .forms import Form
 from .names import KINDS
 from .parameters import Argument, method_parameters, offered_arguments
 from .wrapper import Wrapping, declared_events, definitions, ensure_wrapped
@@ -25,6 +27,8 @@ class Guard(NamedTuple):
 
 @dataclass(frozen=True)
 class Stage:
+    """A wrapped method under one event name, and the arguments that its callbacks can name."""
+
     name: str
     method: str
     owner_class: type
@@ -32,6 +36,10 @@ class Stage:
     arguments: dict[str, Argument]
 
     @property
+    def form(self) -> Form:
+        return self.wrapping.form
+
+    @functools.cached_property
     def events(self) -> list[str]:
         return [f"{kind}-{self.name}" for kind in KINDS]
 

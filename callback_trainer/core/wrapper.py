@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 
 from .codegen import generate_wrapper
 from .errors import CallbackError
+from .forms import Form, form_of
 from .names import canonical
 from .parameters import method_parameters
 
@@ -30,8 +31,10 @@ class Wrapping:
     key: str
     body: Callable[..., Any]
     parameters: list[Parameter]
+    form: Form
     code: object
-    relays: bool
+    relays: type | None
+    """The class that holds this wrapper, if it only calls what that class inherits."""
 
 
 @overload
@@ -48,7 +51,7 @@ def callback_wrapper(name: Any = None) -> Any:
         if not event.replace("-", "_").isidentifier():
             raise CallbackError(f"{event!r} cannot name an event: use letters, digits, - and _.")
         declared_names.add(event)
-        wrapper = _wrap(method, getattr(method, "__name__", event))
+        wrapper = wrap(method, getattr(method, "__name__", event), form_of(method))
         vars(wrapper)["__callback_event__"] = event
         return wrapper
 
@@ -98,62 +101,66 @@ def is_overridden(cls: type, name: str) -> bool:
 
 def ensure_wrapped(cls: type, name: str) -> Wrapping:
     """Make sure that the method which `cls` resolves `name` to is a wrapper."""
-    resolved = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
-    written = next(definitions(cls, name))
-    wrapping = wrapping_of(resolved)
-    if wrapping and (not wrapping.relays or resolved.__wrapped__ is written):
-        return wrapping
+    holder = next(base for base in cls.__mro__ if name in vars(base))
+    resolved, written = vars(holder)[name], next(definitions(cls, name))
     if isinstance(written, property) or not (callable(written) or hasattr(written, "__get__")):
         raise CallbackError(
             f"{cls.__name__}.{name} is set to {written!r}, which hides the wrapped method "
             f"{name}(). Give the attribute another name."
         )
-    _refuse_async(written)
+    wrapping, form = wrapping_of(resolved), _form_of_stage(cls, name)
+    if wrapping and wrapping.form is form:
+        relays_rightly = wrapping.relays is holder and resolved.__wrapped__ is written
+        if relays_rightly or not wrapping.relays:
+            return wrapping
     own = vars(cls).get(name) is written
-    setattr(cls, name, _wrap(written, name) if own else _relay(cls, name, written))
+    setattr(cls, name, wrap(written, name, form) if own else _relay(cls, name, form, written))
     return ensure_wrapped(cls, name)
 
 
-def _wrap(method: Any, name: str) -> Callable[..., Any]:
-    _refuse_async(method)
+def _form_of_stage(cls: type, name: str) -> Form:
+    """That of the most derived method. A plain one is taken to return what `super()` gives."""
+    methods = list(definitions(cls, name))
+    form = next((form for form in map(form_of, methods) if form is not Form.PLAIN), Form.PLAIN)
+    declared = [form_of(method) for method in methods if hasattr(method, "__callback_event__")]
+    if form is Form.COROUTINE and not (declared and declared[-1].is_async):
+        raise CallbackError(
+            f"{cls.__name__}.{name} is `async def`, but it overrides a method that is not, whose "
+            "callers would not await it. Make it an ordinary method."
+        )
+    return form
 
+
+def wrap(method: Any, name: str, form: Form) -> Callable[..., Any]:
     def bind_and_call(self: object, /, *args: Any, **kwargs: Any) -> Any:
         bound = method.__get__(self, type(self)) if hasattr(method, "__get__") else method
         return bound(*args, **kwargs)
 
     body = method if inspect.isfunction(method) else bind_and_call
-    return _build(body, name, method_parameters(method), looks_like=method, relays=False)
+    return _build(body, name, method_parameters(method), form, looks_like=method)
 
 
-def _relay(cls: Any, name: str, inherited: Any) -> Callable[..., Any]:
+def _relay(cls: Any, name: str, form: Form, inherited: Any) -> Callable[..., Any]:
     """Wrap a method of a class that is not ours to change, leaving the choice to the MRO."""
 
     def relay(self: object, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(cls, self), name)(*args, **kwargs)
 
-    return _build(relay, name, method_parameters(relay), looks_like=inherited, relays=True)
+    return _build(relay, name, method_parameters(relay), form, looks_like=inherited, relays=cls)
 
 
 def _build(
-    body: Callable[..., Any], name: str, parameters: list[Parameter], looks_like: Any, relays: bool
+    body: Callable[..., Any],
+    name: str,
+    parameters: list[Parameter],
+    form: Form,
+    looks_like: Any,
+    relays: type | None = None,
 ) -> Callable[..., Any]:
     key = f"{name}#{next(_keys)}"
-    wrapper = generate_wrapper(name, parameters, key, body)
+    wrapper = generate_wrapper(name, parameters, form, key, body)
     functools.update_wrapper(wrapper, looks_like)
     if getattr(looks_like, "__isabstractmethod__", False):
         vars(wrapper)["__isabstractmethod__"] = True
-    vars(wrapper)["__wrapping__"] = Wrapping(key, body, parameters, wrapper.__code__, relays)
+    vars(wrapper)["__wrapping__"] = Wrapping(key, body, parameters, form, wrapper.__code__, relays)
     return wrapper
-
-
-def _is_async(method: Any) -> bool:
-    inner = inspect.unwrap(method) if inspect.isfunction(method) else method
-    return inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
-
-
-def _refuse_async(method: Any) -> None:
-    if _is_async(method):
-        raise CallbackError(
-            f"{method.__qualname__} is `async def`, so its callbacks would fire before it ran. "
-            "Wrap an ordinary method instead."
-        )

@@ -302,18 +302,6 @@ def test_init_does_not_keep_old_names():
         Child("a")
 
 
-def test_async_methods_overrides_and_callbacks_are_refused():
-    async def later(self, batch):
-        pass
-
-    with pytest.raises(CallbackError, match="async"):
-        callback_wrapper(later)
-    with pytest.raises(CallbackError, match="async"):
-        type("Child", (Scaler,), {"step": passing_on(later)})
-    with pytest.raises(CallbackError, match="async"):
-        Scaler().add_callback("pre-step", later)
-
-
 def test_the_decorator_without_the_mixin_says_so():
     class Forgetful:
         @callback_wrapper

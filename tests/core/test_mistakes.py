@@ -253,6 +253,7 @@ def test_logging_is_silent_until_enabled_and_formats_no_argument():
     assert lines == ["Child: init starts\n", f"Child: init ends\n{child.describe_callbacks()}\n"]
 
 
+@pytest.mark.slow
 def test_importing_keeps_sinks_and_imports_no_torch():
     program = """
 import sys

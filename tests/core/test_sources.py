@@ -1,6 +1,7 @@
 """Where callbacks come from, and their order."""
 
 import functools
+import linecache
 import operator
 import threading
 
@@ -283,6 +284,20 @@ def test_changes_during_a_call_count_from_the_next():
 
     handle = thing.add_callback("pre-step", change)
     assert [thing.step(), thing.step()] == ["x", "y"]
+
+
+def test_hundreds_of_callbacks_keep_their_order_and_need_little_new_code():
+    def around(self):
+        yield
+
+    thing, files = Base(), len(linecache.cache)
+    handles = [thing.add_callback(*pre(f"{n} "), priority=-n) for n in range(500)]
+    for _ in range(1500):  # more than Python allows calls to nest
+        thing.add_callback("around-step", around)
+    for handle in handles[::2]:
+        handle.remove()
+    assert thing.step().split() == [str(n) for n in range(499, 0, -2)]
+    assert len(linecache.cache) - files < 50
 
 
 def test_threads_lose_no_addition_and_see_whole_calls():
