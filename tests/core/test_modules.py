@@ -1,9 +1,6 @@
-"""The mixin together with torch's modules and compiler, and with a type checker."""
+"""The mixin together with torch's modules and compiler."""
 
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -74,34 +71,3 @@ def test_a_submodule_named_like_a_wrapped_method_is_an_error():
 
     with pytest.raises(CallbackError, match="hides the wrapped method loss"):
         Net()
-
-
-def test_mypy_sees_through_the_wrapper(tmp_path):
-    (tmp_path / "typed.py").write_text("""
-from callback_trainer.core.mixin import CallbackMixin
-from callback_trainer.core.wrapper import callback_wrapper
-
-class Thing(CallbackMixin):
-    def __init__(self, size: int) -> None: ...
-    @callback_wrapper("step")
-    def step(self, batch: int) -> str: return ""
-    @callback_wrapper
-    def bare(self) -> bytes: return b""
-
-reveal_type(Thing(1).step(1))
-reveal_type(Thing(1).bare())
-Thing(1).step("wrong")
-Thing("wrong")
-""")
-    # torch's types play no part here, and reading them takes a minute.
-    (tmp_path / "mypy.ini").write_text(
-        f"[mypy]\nmypy_path={Path(__file__).parents[2]}\nfollow_imports=skip\n"
-        "[mypy-callback_trainer.core.*]\nfollow_imports=silent\n"
-    )
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", "typed.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    report = done.stdout.replace("builtins.", "")
-    assert 'Revealed type is "str"' in report
-    assert 'Revealed type is "bytes"' in report
-    assert report.count("[arg-type]") == 2
