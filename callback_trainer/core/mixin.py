@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 from loguru import logger
 
@@ -21,6 +21,13 @@ from .table import format_table
 from .wrapper import declared_events, ensure_wrapped
 
 T = TypeVar("T")
+# Strict pyright rejects a lambda unless it is matched with a signature of its own length.
+Lambda = (
+    Callable[[Any], Any]
+    | Callable[[Any, Any], Any]
+    | Callable[[Any, Any, Any], Any]
+    | Callable[[Any, Any, Any, Any], Any]
+)
 logger.disable("callback_trainer")
 
 
@@ -84,6 +91,12 @@ class CallbackMixin:
             if method != "__init__" or method in vars(cls):
                 ensure_wrapped(cls, method)
 
+    @overload
+    def add_callback(self, event: str, fn: Lambda, priority: float | None = None) -> Handle: ...
+    @overload
+    def add_callback(
+        self, event: Any, fn: Callable[..., Any] | None = None, priority: float | None = None
+    ) -> Handle: ...
     def add_callback(
         self, event: Any, fn: Callable[..., Any] | None = None, priority: float | None = None
     ) -> Handle:
@@ -126,6 +139,14 @@ def callback_objects(owner: CallbackMixin) -> list[Any]:
     return [r.given for r in owner._callback_plan.registrations if r.given is not None]
 
 
+@overload
+def add_global_callback(
+    event: str, fn: Lambda, on: type = ..., priority: float | None = None
+) -> Handle: ...
+@overload
+def add_global_callback(
+    event: str, fn: Callable[..., Any], on: type = ..., priority: float | None = None
+) -> Handle: ...
 def add_global_callback(
     event: str, fn: Callable[..., Any], on: type = CallbackMixin, priority: float | None = None
 ) -> Handle:

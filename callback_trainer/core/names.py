@@ -30,7 +30,7 @@ def near_miss(name: str, events: frozenset[str]) -> str | None:
     count, and `before` and `after` stand for `pre` and `post`.
     """
     methods = sorted(map(method_of_event, events))
-    if name.startswith(("_", *(f"{method}_" for method in methods))):
+    if name in methods or name.startswith(("_", *(f"{method}_" for method in methods))):
         return None
     by_letters = {method.replace("_", ""): method for method in methods}
     letters = re.sub("^after", "post", re.sub("^before", "pre", name.lower().replace("_", "")))

@@ -98,7 +98,9 @@ class Wrong(Base):
 
 async def main(base: Base) -> tuple[str, list[Row], int, Handle]:
     base.add_callback("post-step", lambda owner, result: None, priority=1).remove()
+    base.add_callback("pre-step", lambda owner, batch, mode: (batch + 1, mode))
     base.callbacks.append(("pre-fetch", forget))
+    add_global_callback("post-step", lambda owner: print(owner.size))
     base.step("one")  # wrong
     await base.fetch(3)  # wrong
     Mine("one")  # wrong
@@ -200,4 +202,4 @@ def test_strict_pyright_finds_the_wrong_lines_and_no_others(files):
     done = subprocess.run(command, capture_output=True, text=True)
     found = json.loads(done.stdout)["generalDiagnostics"]
     places = {(Path(each["file"]).name, each["range"]["start"]["line"] + 1) for each in found}
-    assert places == wrong_lines(), [each["message"] for each in found]
+    assert places == wrong_lines(), done.stdout
