@@ -27,6 +27,8 @@ class _Findings:
 
     stops: set[int] = field(default_factory=set)
     other_columns: dict[str, None] = field(default_factory=dict)
+    first_empty: str | None = None
+    """Where the first row stands that has nothing to learn from."""
     digest: Any = field(default_factory=new_digest)
     """Of the rows, if the chat template writes the date."""
 
@@ -99,6 +101,8 @@ class Corpus:
             self._refuse_long_rows(rows, examples)
         if self._findings is not None:
             self._findings.stops |= stops
+            empty = (where_is(r) for r, e in zip(rows, examples, strict=True) if not e.input_ids)
+            self._findings.first_empty = self._findings.first_empty or next(empty, None)
             for row in rows if self._writes_date else ():
                 self._findings.digest.update(describe_rows([row], default=lambda _: None))
         return examples
@@ -141,18 +145,18 @@ class Corpus:
             findings.digest.update(f"{self._tokenizer.chat_template} {self._max_length}".encode())
             dataset.fingerprint = findings.digest.hexdigest()
         if hasattr(dataset, "counts") and hasattr(dataset, "max_length"):
-            self._report_counts(title, dataset, split)
+            self._report_counts(title, dataset, split, findings.first_empty)
         if new := [name for name in findings.other_columns if name not in self._listed_columns]:
             self._listed_columns.update(new)
             self._report(f"{title}: these columns are not tokenised: {', '.join(new)}.", "INFO")
         return dataset
 
-    def _report_counts(self, title: str, dataset: Any, split: str) -> None:
-        counts = dataset.counts
+    def _report_counts(self, title: str, dataset: Any, split: str, first_empty: str | None) -> None:
+        counts, place = dataset.counts, f" (first {first_empty})" if first_empty else ""
         notes = {
             "truncated": f"cut to max_length ({dataset.max_length})",
             "no room": "dropped because the prompt alone fills max_length",
-            "empty": "dropped because there is nothing to learn from",
+            "empty": f"dropped because there is nothing to learn from{place}",
             "alike": "dropped because the two answers do not differ",
         }
         found = [f"{counts[key]:,} {text}" for key, text in notes.items() if counts[key]]

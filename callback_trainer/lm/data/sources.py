@@ -2,11 +2,11 @@
 
 import copy
 import pickle
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ...randomness import preserved_randomness
 from ..config import Source
@@ -44,14 +44,9 @@ def first_columns(data: Any) -> set[str]:
     A stream or a torch dataset that has `input_ids` makes its own examples, maybe anew each time.
     """
     is_table = isinstance(data, list | tuple) or is_dataset(data)
-    if not is_table and not isinstance(data, Dataset):
-        return set()
     with preserved_randomness():
-        first = (
-            _first_of_stream(data)
-            if isinstance(data, IterableDataset)
-            else next(_items(data), None)
-        )
+        is_stream = isinstance(data, IterableDataset)
+        first = _first_of_stream(data) if is_stream else next(_items(data), None)
     columns = {column_name(str(key)) for key in first} if isinstance(first, Mapping) else set()
     return columns if is_table or "input_ids" not in columns else set()
 
@@ -68,7 +63,10 @@ def _first_of_stream(stream: Any) -> Any:
 def _items(data: Any) -> Iterator[Any]:
     if isinstance(data, IterableDataset):
         return iter(data)
-    return (data[index] for index in range(len(data) if hasattr(data, "__len__") else 0))
+    is_indexed = (
+        isinstance(data, Sized) and hasattr(data, "__getitem__") and not hasattr(data, "keys")
+    )
+    return (data[index] for index in range(len(data) if is_indexed else 0))
 
 
 def read_given(data: Any, name: str, forms: Forms, ignored: Collection[str]) -> Iterator[Row]:

@@ -140,6 +140,12 @@ def pad_batch(examples: Sequence[Mapping[str, Any]], padding: int) -> dict[str, 
     A field whose values are all numbers becomes a tensor, and any other a list.
     """
 
+    if "input_ids" not in examples[0]:
+        raise DataError(
+            "The examples have no `input_ids`. To have them tokenised, give rows of a known form "
+            "in a list, or in a dataset that can be read twice. Otherwise pass a collate_fn."
+        )
+
     def padded(key: str, value: int) -> Tensor:
         rows = [torch.as_tensor(example.get(key, example["input_ids"])) for example in examples]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)

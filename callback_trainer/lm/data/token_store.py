@@ -104,9 +104,13 @@ class _Draft:
         self.digest, self._size = new_digest(), 0
         self._stored = _read_indexes(folder)
         self._index: dict[str, _Stretch] = {}
+        self._awaited: dict[bytes, tuple[str, _Stretch]] = {}  # by their first example
         self._has_encoded = False
 
     def append(self, data: bytes) -> None:
+        if data in self._awaited:
+            key, stretch = self._awaited.pop(data)
+            self._index[key] = stretch._replace(offset=self._size)
         self.digest.update(data)
         self._size += len(data)
         try:
@@ -126,7 +130,9 @@ class _Draft:
             found = encoded, new_digest(data).hexdigest()
         (examples, stops), checksum = found
         lengths, pack = [len(e.input_ids) for e in examples], [e.pack for e in examples]
-        self._index[key] = _Stretch(self._size, lengths, pack, sorted(stops), checksum)
+        # Its place is known once it arrives: a dataset may hold examples back, or drop them.
+        first = next((as_pairs(e).tobytes() for e in examples if e.input_ids), b"")
+        self._awaited[first] = key, _Stretch(0, lengths, pack, sorted(stops), checksum)
         return found[0]
 
     def _take_turn(self) -> None:

@@ -207,6 +207,11 @@ def test_a_stream_of_ready_examples_is_left_as_it_is_and_loses_none(tiny):
     assert next(iter(trainer.train_dataloader))["input_ids"].tolist() == [[0, 0], [1, 1], [2, 2]]
 
 
+def test_rows_that_can_be_read_only_once_are_refused(tiny):
+    with pytest.raises(ConfigError, match="no `input_ids`.*read twice"):
+        causal_lm(tiny, None, given={"train_data": Stream(r for r in PAIRS)}, max_steps=1).train()
+
+
 def test_a_folder_gives_the_text_of_its_files_and_passes_over_none(tiny, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").absolute())
     Path("data").mkdir()

@@ -124,6 +124,8 @@ GOOD = '{"text": "a"}\n'
         ("a.csv", "question,answer\na,b", "no header.*question,answer"),
         ("a.csv", b"text\nok\nGr\xf6\xdfe", "line 3: this is not UTF-8"),
         ("a.csv", "text\nfixed width\0\0\0\0", "line 2: there is a NUL"),
+        ("a.jsonl", "\n", "a.jsonl has no rows"),
+        ("a.csv", "prompt,completion\n", "a.csv has no rows"),
         ("a.parquet", "text", "not a whole Parquet"),
         ("a.xlsx", "", "no known kind"),
         *(

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +158,11 @@ def test_without_max_length_a_row_is_whole_or_refused(packing):
     assert lengths == [*([177, 1023] if packing else [3] * 400), 1101, 1502]
     with pytest.raises(ConfigError, match="line 2: the row has 2,049 tokens.*max_length: 2048"):
         causal_lm(model, [PLAIN, {"prompt": "Q", "completion": "A" * 2047}], packing=packing)
+
+
+def test_the_first_row_without_an_answer_is_named(tiny, capsys):
+    causal_lm(tiny, [PLAIN, {"messages": [Q]}, {"prompt": "Q", "completion": None}])
+    assert re.search(r"2 dropped .*rows.jsonl, line 2\)", capsys.readouterr().err)
 
 
 def test_each_text_has_its_own_sequences(tiny):

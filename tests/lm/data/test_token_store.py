@@ -12,6 +12,7 @@ import pytest
 import transformers
 from tiny_lm import END, PAIRS, TEMPLATE, causal_lm, write_rows
 
+from callback_trainer.lm.data import corpus
 from callback_trainer.lm.data.token_file import TokenFile, pad_batch
 from callback_trainer.lm.data.tokenize import Example, RowEncoder
 
@@ -54,6 +55,17 @@ def test_tokens_that_a_callback_changed_are_not_taken_for_the_rows_own(start):
     assert start(AB, ("post-tokenize", swap))[0] == start(AB, ("post-tokenize", swap))[0]
     assert start(AB)[0] == f"ab{END}"
     assert start(AB, ("post-tokenize", swap)) == (f"ba{END}", 3, 0)
+
+
+def test_pairs_are_tokenised_once_also_where_a_list_of_rows_ends_within_one(tiny, monkeypatch):
+    def build():
+        rows = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(6)]
+        return causal_lm(tiny, rows, trainer="dpo", output_dir="run").train_dataloader.dataset
+
+    monkeypatch.setattr(corpus, "_CHUNK_CHARACTERS", 600)  # three answers
+    first = build()
+    monkeypatch.setattr(RowEncoder, "encode", None)
+    assert build().fingerprint == first.fingerprint
 
 
 @pytest.mark.parametrize("suffix", ["tokens", "json"])

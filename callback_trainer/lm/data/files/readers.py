@@ -35,7 +35,11 @@ def read_rows(path: Path, forms: Forms = FORMS, ignored: Collection[str] = ()) -
             f"There is no {path}. For a data set on the Hub, write {{dataset: NAME, split: train}}."
         )
     try:
-        yield from checked_rows(_READERS[suffix](path, forms), forms, ignored)
+        rows = checked_rows(_READERS[suffix](path, forms), forms, ignored)
+        if (first := next(rows, None)) is None:  # as an export that failed leaves it
+            raise DataError(f"{path} has no rows. Fill it, or leave it out.")
+        yield first
+        yield from rows
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"Cannot read {path}: {cause}.") from None
