@@ -45,16 +45,18 @@ def first_columns(data: Any) -> set[str]:
     """
     is_table = isinstance(data, list | tuple) or is_dataset(data)
     with preserved_randomness():
-        is_stream = isinstance(data, IterableDataset)
-        first = _first_of_stream(data) if is_stream else next(_items(data), None)
+        first = _first_item(data)
     columns = {column_name(str(key)) for key in first} if isinstance(first, Mapping) else set()
     return columns if is_table or "input_ids" not in columns else set()
 
 
-def _first_of_stream(stream: Any) -> Any:
-    """Read from a copy, as the stream itself may never give that item again."""
+def _first_item(data: Any) -> Any:
+    if is_dataset(data):  # whatever format it is set to
+        return next((dict(cells) for _, cells in read_dataset(data, "")), None)
+    if not isinstance(data, IterableDataset):
+        return next(_items(data), None)
     try:
-        duplicate = copy.deepcopy(stream)
+        duplicate = copy.deepcopy(data)  # the stream itself may never give that item again
     except (TypeError, RuntimeError, pickle.PicklingError):  # it holds a generator or an open file
         return None
     return next(iter(duplicate), None)
@@ -63,6 +65,8 @@ def _first_of_stream(stream: Any) -> Any:
 def _items(data: Any) -> Iterator[Any]:
     if isinstance(data, IterableDataset):
         return iter(data)
+    if hasattr(data, "itertuples"):  # a data frame
+        return (dict(zip(data.columns, row, strict=True)) for row in data.itertuples(index=False))
     is_indexed = (
         isinstance(data, Sized) and hasattr(data, "__getitem__") and not hasattr(data, "keys")
     )
@@ -70,7 +74,7 @@ def _items(data: Any) -> Iterator[Any]:
 
 
 def read_given(data: Any, name: str, forms: Forms, ignored: Collection[str]) -> Iterator[Row]:
-    """The rows of a list, or of a dataset or a stream of torch or `datasets`."""
+    """The rows of a list, a data frame, or a dataset or a stream of torch or `datasets`."""
     rows = read_dataset(data, name) if is_dataset(data) else _cells(data, name)
     if "input_ids" in first_columns(data):  # `Dataset.map` keeps the text that they were made from
         texts = {column for form in FORMS for column in form} - {"input_ids"}

@@ -13,6 +13,7 @@ import json
 import re
 import secrets
 import shutil
+import struct
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -31,7 +32,11 @@ _OUR_FILES = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{8})?\.\w+")
 
 def as_pairs(example: Sequence[Any]) -> Any:
     """An array with a row of token and label for each position."""
-    return np.array(example[:2], PAIR.base).T
+    ids, labels = example[:2]
+    if len(ids) != len(labels):
+        raise DataError(f"An example has {len(ids):,} input_ids, but {len(labels):,} labels.")
+    packed = struct.pack(f"<{2 * len(ids)}i", *ids, *labels)  # far faster than numpy on lists
+    return np.frombuffer(packed, PAIR.base).reshape(2, -1).T
 
 
 def new_digest(data: bytes = b"") -> Any:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -191,6 +192,8 @@ CONTAINERS = {
     "concatenation": lambda rows: ConcatDataset([datasets.Dataset.from_list(rows[:2]), rows[2:]]),
     "subset": lambda rows: Subset(datasets.Dataset.from_list(rows * 2), range(len(rows))),
     "stream of torch": Stream,
+    "data frame": pd.DataFrame,
+    "datasets as frames": lambda rows: datasets.Dataset.from_list(rows).with_format("pandas"),
 }
 
 
