@@ -157,6 +157,7 @@ class LMTrainer(Trainer):
         corpus = self.__corpus = Corpus(
             self.config,
             self.row_forms,
+            self.carried_columns,
             self.tokenizer,
             self.run_folder,
             self.process_data,

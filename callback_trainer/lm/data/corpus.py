@@ -1,7 +1,7 @@
 """A run's data on its way from rows to datasets: where the rows come from, and what was found."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from ...config.errors import ConfigError
 from ..config import LMConfig
 from .cells import DataError, column_name
 from .encoding import CachedEncoder, describe_rows
-from .formats import Forms, Row, where_is
+from .formats import Forms, Row, token_columns, where_is
 from .held_out import split_rows
 from .sources import describe_sources, read_given, read_sources
 from .token_store import TokenStore, new_digest
@@ -43,6 +43,7 @@ class Corpus:
         self,
         config: LMConfig,
         forms: Forms,
+        carried_columns: Collection[str],
         tokenizer: Any,
         run_folder: Path,
         process: Callable[[Iterable[Row], str], Any],
@@ -56,7 +57,9 @@ class Corpus:
         )
         self._findings: _Findings | None = None
         self._ignored = set(map(column_name, config.ignore_columns))
-        self._listed_columns = set(self._ignored)
+        # A column that the task carries along is used, although it gives no tokens.
+        self._ignored |= set(carried_columns) - token_columns(forms)
+        self._listed_columns = self._ignored.union(carried_columns)
         self.datasets: dict[str, Any] = {}
         self.learnt_stops: set[int] = set()
         """The tokens with which the training data's answers stop."""

@@ -61,6 +61,12 @@ def forms_among(columns: Iterable[str], forms: Forms) -> list[tuple[str, ...]]:
     return [form for form in forms if present.issuperset(form)]
 
 
+def token_columns(forms: Forms) -> set[str]:
+    """All the columns that can go into the tokens of a row of these forms."""
+    in_forms = {column for form in forms for column in form}
+    return in_forms.union(QUESTIONS, DETAILS, SYSTEM, FOR_TEMPLATES, FOR_TOKENS, ["history"])
+
+
 def describe_forms(forms: Forms) -> str:
     return ", or ".join(" and ".join(f"`{column}`" for column in form) for form in forms)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...config.errors import ConfigError
+from ..adapters import base_of
 from ..config import LMConfig
 from ..model import explained, hub_options, transformers
 from .files.lines import read_lines
@@ -45,7 +46,8 @@ def _read_template(source: str) -> Any:
 
 def _model_settings(config: LMConfig) -> Any:
     with explained(config):
-        settings = transformers().AutoConfig.from_pretrained(config.model, **hub_options(config))
+        name, options = base_of(config.model, hub_options(config))
+        settings = transformers().AutoConfig.from_pretrained(name, **options)
     return settings.get_text_config()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from tiny_lm import END, PAIRS, causal_lm, make_llama, write_rows
 
-from callback_trainer import ConfigError
+from callback_trainer import CausalLMTrainer, ConfigError
 from callback_trainer.lm.data.files.readers import read_rows
 from callback_trainer.lm.data.formats import FORMS, make_row
 
@@ -158,6 +158,17 @@ def test_without_max_length_a_row_is_whole_or_refused(packing):
     assert lengths == [*([177, 1023] if packing else [3] * 400), 1101, 1502]
     with pytest.raises(ConfigError, match="line 2: the row has 2,049 tokens.*max_length: 2048"):
         causal_lm(model, [PLAIN, {"prompt": "Q", "completion": "A" * 2047}], packing=packing)
+
+
+def test_a_label_that_the_task_carries_is_used(tiny):
+    class Labelled(CausalLMTrainer):
+        carried_columns = ("label", "system")
+
+    rows = [CHAT | {"label": False, "system": "Be brief."}]
+    trainer = Labelled({"model": tiny}, train_data=rows)
+    (batch,) = trainer.train_dataloader
+    assert batch["label"].tolist() == [False]
+    assert "Be brief." in trainer.tokenizer.decode(batch["input_ids"][0])
 
 
 def test_the_first_row_without_an_answer_is_named(tiny, capsys):
