@@ -13,7 +13,7 @@ from ..core.errors import UserError, suggest
 _COMMANDS = {
     "demo": ("train:demo", "train a small language model in about a minute, with no download"),
     "train": ("train:train", "train from a recipe, or go on with its run"),
-    "callbacks": ("train:show_callbacks", "list a recipe's callbacks in firing order"),
+    "callbacks": ("callbacks:show_callbacks", "list callbacks or events, or print one to paste"),
     "preview": ("preview:preview", "show a language recipe's examples as the model sees them"),
     "status": ("status:show_status", "say how a run is doing"),
     "plot": ("inspect_runs:plot", "draw the curves of one run or several"),
@@ -33,8 +33,14 @@ def build_parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         for name, (_, text) in _COMMANDS.items()
     }
-    for name in ("train", "callbacks", "check", "preview"):
+    for name in ("train", "check", "preview"):
         commands[name].add_argument("recipe", metavar="RECIPE", help="a YAML or JSON file")
+    commands["callbacks"].add_argument(
+        "recipe", metavar="TARGET", help="a recipe, a trainer's name, or a class as file.py:Class"
+    )
+    commands["callbacks"].add_argument(
+        "--stub", metavar="EVENT", help="print a typed callback method for this event"
+    )
     for name in ("demo", "train", "callbacks", "check", "preview"):
         commands[name].add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="settings to change"

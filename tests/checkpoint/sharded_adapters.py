@@ -1,4 +1,7 @@
-"""`torchrun sharded_adapters.py MODEL`: adapters under fsdp, from a checkpoint of one process."""
+"""`torchrun sharded_adapters.py MODEL`: adapters under fsdp, from a checkpoint of one process.
+
+It then trains and exports the mixture of experts in `experts/`, in several ways.
+"""
 
 import sys
 
@@ -23,3 +26,17 @@ trainer.save("end")
 torch.save(weights(trainer), f"weights-{trainer.rank}.pt")
 trainer.load("start")
 assert torch.equal(weights(trainer), at_start)
+
+
+DORA = {"target_modules": ["q_proj"], "options": {"use_dora": True}}
+for name, (model, lora) in {
+    "adapters": ("experts", LoRA(rank=2)),
+    "continued": ("adapters", LoRA(merge=True)),
+    "dora": ("experts", LoRA(rank=2, merge=True, **DORA)),
+}.items():
+    trainer = causal_lm(model, "rows.jsonl", lora, strategy="fsdp", output_dir=f"{name}-run")
+    trainer.train()
+    trainer.export(name)
+    with torch.no_grad():
+        logits = trainer.model.eval()(torch.tensor([[5, 6, 7]])).logits
+    torch.save(logits, f"{name}-{trainer.rank}.pt")

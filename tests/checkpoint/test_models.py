@@ -21,10 +21,12 @@ from support import (
     torchrun,
     weights,
 )
-from tiny_lm import PAIRS, causal_lm
+from tiny_lm import PAIRS, causal_lm, make_llama
 from torch import nn
 
 from callback_trainer import CheckpointError, LoRA, Trainer
+
+IDS = torch.tensor([[5, 6, 7]])
 
 
 def assert_same_state(one, other):
@@ -234,7 +236,11 @@ def test_what_the_next_start_would_draw_anew_is_stored(tiny):
 def test_adapters_move_between_one_process_and_a_sharded_model(tiny):
     trainer = adapted(tiny)
     trainer.save("start")
+    make_llama("experts", kind="granitemoe", num_local_experts=4)
     python(*torchrun(2), TESTS / "checkpoint/sharded_adapters.py", tiny)
     assert len([name for name in stored_weights("end") if "lora" not in name]) == 1
     trainer.load("end")
     assert torch.equal(weights(trainer), torch.load("weights-1.pt"))
+    for export in ("adapters", "continued", "dora"):
+        logits = transformers.AutoModelForCausalLM.from_pretrained(export)(IDS).logits
+        torch.testing.assert_close(logits, torch.load(f"{export}-1.pt"), atol=1e-4, rtol=1e-4)
