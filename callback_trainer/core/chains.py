@@ -20,7 +20,7 @@ from .parameters import POSITIONAL, VARIADIC, Argument
 from .stage import Stage
 
 _MOST_WRITTEN_OUT = 16
-"""More callbacks of one kind run in a loop, so that one more needs no new code to be compiled."""
+"""More callbacks of one kind run in a loop: a little slower, but one more compiles no new code."""
 
 _CALLBACK = """\
 try:

@@ -144,7 +144,7 @@ def add_global_callback(
     event: str, fn: Lambda, on: type = ..., priority: float | None = None
 ) -> Handle: ...
 @overload
-def add_global_callback(
+def add_global_callback(  # type: ignore[overload-cannot-match]
     event: str, fn: Callable[..., Any], on: type = ..., priority: float | None = None
 ) -> Handle: ...
 def add_global_callback(

@@ -7,7 +7,7 @@ from .entries import inherited_registrations, lists_event
 from .errors import CallbackError
 from .names import KINDS, method_of_event
 from .plan import Plan, new_plan
-from .wrapper import ensure_wrapped
+from .wrapper import definitions, ensure_wrapped
 
 _set_aside: dict[int, Plan] = {}
 """The plans of the models that are being validated, by `id`."""
@@ -63,7 +63,8 @@ def prepare_model(cls: Any) -> None:
     if "_callback_plan" in vars(cls):
         return
     cls._callback_plan = _ModelsPlan()
-    if getattr(cls, "model_config", {}).get("validate_assignment"):
+    config = cls.model_config if is_base_model(cls) else cls.__pydantic_config__
+    if config.get("validate_assignment"):
         assign = cls.__setattr__
         cls.__setattr__ = lambda model, name, value: keeping_plan(assign, model, name, value)
 
@@ -77,10 +78,10 @@ def settle_init(cls: Any) -> None:
     has_callbacks = any(
         getattr(cls, method_of_event(e), None) or lists_event(cls, e) for e in events
     )
-    if has_callbacks and "__init__" not in vars(cls):
+    if has_callbacks and next(definitions(cls, "__init__")).__qualname__ == "BaseModel.__init__":
 
-        def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-            super(cls, self).__init__(*args, **kwargs)
+        def __init__(self: Any, /, **data: Any) -> None:
+            super(cls, self).__init__(**data)
 
         cls.__init__ = __init__
     ensure_wrapped(cls, "__init__")

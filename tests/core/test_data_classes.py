@@ -85,7 +85,7 @@ class Validating(pydantic.BaseModel, Base, validate_assignment=True, extra="allo
     factor: int = 2
 
 
-@pydantic.dataclasses.dataclass
+@pydantic.dataclasses.dataclass(config={"validate_assignment": True})
 class Checked(Base):
     factor: int = 2
 
@@ -171,6 +171,7 @@ def test_a_model_shows_only_its_fields_and_fires_however_it_was_made(cls):
         assert repr(model) == f"{cls.__name__}(factor=3)"
     assert [model.get_callback(Counter).calls for model in made[:3]] == [101] * 3
     assert list(cls.model_json_schema()["properties"]) == ["factor"]
+    assert str(inspect.signature(cls)).startswith("(*, factor: int = 2")
 
 
 def test_a_validated_assignment_keeps_the_callbacks():
@@ -178,6 +179,10 @@ def test_a_validated_assignment_keeps_the_callbacks():
     model.add_callback("pre-apply", add_one)
     model.factor, model.other = "3", 1
     assert (model.apply(1), model.model_dump()) == (60, {"factor": 3, "other": 1})
+    checked = Checked()
+    checked.add_callback("pre-apply", add_one)
+    checked.factor = "3"
+    assert checked.apply(1) == 60
 
 
 def test_a_model_without_callbacks_on_init_is_validated_as_any_other():
