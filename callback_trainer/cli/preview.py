@@ -1,7 +1,6 @@
 """`callback-trainer preview`: a recipe's examples as the model sees them."""
 
 import argparse
-import contextlib
 import itertools
 import statistics
 import tempfile
@@ -20,8 +19,8 @@ from ..lm.trainer import LMTrainer
 _OPEN, _CLOSE = "[[", "]]"
 
 
-class _Shown(Exception):
-    """Ends the building of the trainer, before its model loads."""
+class _BeforeTheModel(Exception):
+    """Ends the building of the trainer, before its model loads. It carries the trainer."""
 
 
 def preview(arguments: argparse.Namespace) -> None:
@@ -33,7 +32,7 @@ def preview(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"--examples takes a count, not {arguments.examples}.")
     config: Any = recipe.config(config_class_of(cls))
     if config.output_dir is not None:
-        settle_from_stored_run(config, config.output_dir)
+        settle_from_stored_run(config, config.output_dir, cls.row_forms)
 
     other_columns: dict[str, None] = {}
 
@@ -44,29 +43,33 @@ def preview(arguments: argparse.Namespace) -> None:
 
         return map(noted, rows)
 
-    def show(trainer: LMTrainer) -> None:
-        datasets = {split: trainer.create_data(split) for split in ("train", "eval")}
-        if datasets["train"] is None:
-            raise ConfigError("There is no data to preview. Set train_file.")
-        print(f"What is learnt stands between {_OPEN} and {_CLOSE}.")
-        for title, example in _sequences(datasets["train"], arguments.examples):
-            print(
-                f"\n--- {title}: {len(example['input_ids']):,} tokens, {_learnt(example):,} learnt"
-            )
-            print(_marked(trainer.tokenizer, example))
-        print()
-        for split, dataset in datasets.items():
-            if dataset is not None:
-                print(f"{split}: {_lengths(dataset)}")
-        if other_columns:
-            print(printable(f"Columns that are not tokenised: {', '.join(other_columns)}"))
-        raise _Shown
+    def stop(trainer: LMTrainer) -> None:
+        raise _BeforeTheModel(trainer)
 
     # Windows cannot remove the token files while they are mapped.
-    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    with folder as scratch, contextlib.suppress(_Shown):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         config.output_dir, config.device = scratch, "cpu"
-        cls(config, callbacks=[("pre-process-data", note_columns), ("pre-create-model", show)])
+        try:
+            cls(config, callbacks=[("pre-process-data", note_columns), ("pre-create-model", stop)])
+        except _BeforeTheModel as stopped:
+            (trainer,) = stopped.args
+        _show(trainer, arguments.examples)
+    if other_columns:
+        print(printable(f"Columns that are not tokenised: {', '.join(other_columns)}"))
+
+
+def _show(trainer: LMTrainer, count: int) -> None:
+    datasets = {split: trainer.create_data(split) for split in ("train", "eval")}
+    if datasets["train"] is None:
+        raise ConfigError("There is no data to preview. Set train_file.")
+    print(f"What is learnt stands between {_OPEN} and {_CLOSE}.")
+    for title, example in _sequences(datasets["train"], count):
+        print(f"\n--- {title}: {len(example['input_ids']):,} tokens, {_learnt(example):,} learnt")
+        print(_marked(trainer.tokenizer, example))
+    print()
+    for split, dataset in datasets.items():
+        if dataset is not None:
+            print(f"{split}: {_lengths(dataset)}")
 
 
 def _sequences(dataset: Any, count: int | None = None) -> Iterator[tuple[str, Mapping[str, Any]]]:

@@ -148,7 +148,7 @@ class LMTrainer(Trainer):
                 f"{type(self).__name__} has a `{self.carried_columns[0]}` for each row, so rows "
                 "cannot share a sequence. Remove packing and join_texts."
             )
-        settle_from_stored_run(self.config, self.run_folder)
+        settle_from_stored_run(self.config, self.run_folder, self.row_forms)
         self.tokenizer = self.create_tokenizer()
         if getattr(self.tokenizer, "eos_token_id", None) is None:
             raise ConfigError(

@@ -38,10 +38,10 @@ def refuse_lost_columns(others: Mapping[str, Any], learnt: Mapping[str, Any], wh
             continue
         if column in _LABELS:
             problem = (
-                f"the row would be learnt whatever its `{column}` says. Keep the rows to learn"
+                f"the row would be learnt whatever its `{column}` says. Filter by it and drop it"
             )
         elif column not in _TEXTS:
-            problem = f"the row would be learnt without its `{column}`. Keep the rows of text alone"
+            problem = f"the row would be learnt without its `{column}`. Remove such rows"
         elif "input_ids" in learnt or _is_repeated(value, learnt):
             continue  # data sets often keep the columns from which theirs were made
         else:

@@ -7,16 +7,19 @@ from ...checkpoint.errors import CheckpointError
 from ...checkpoint.stored import stored_checkpoint, stored_settings
 from ..config import LMConfig
 from .chat.omissions import PARTS
+from .formats import Forms
 from .tokenizer import model_length
 
 _LENGTH_OF_FORMATS_1_AND_2 = 1024
 
 
-def settle_from_stored_run(config: LMConfig, run: Path) -> None:
+def settle_from_stored_run(config: LMConfig, run: Path, forms: Forms) -> None:
     """Set the data's keys that are unset to what the run had, so that checkpoints record them."""
-    for key, value in _data_settings(config, run, config.resume).items():
-        is_moot = (key == "join_texts" and config.packing) or key == "eval_share"
-        if getattr(config, key) is None and value is not None and not is_moot:
+    stored = _data_settings(config, run, config.resume)
+    if config.packing or all("chosen" in form for form in forms):  # neither ever joins texts
+        stored.pop("join_texts", None)
+    for key, value in stored.items():
+        if getattr(config, key) is None and value is not None:
             setattr(config, key, value)
     if config.eval_share and config.eval_split is None:
         config.eval_split = "content"
