@@ -13,7 +13,7 @@ import pytest
 from accelerate import tracking
 from support import at_step, floats, linear
 
-from callback_trainer import ConfigError, Track
+from callback_trainer import ConfigError, Track, TrainingError
 from callback_trainer.integrations.trackers import outbox
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the trackers' own deprecations
@@ -174,7 +174,7 @@ def test_a_lost_mlflow_run_does_not_prevent_a_resume(mlflow, capsys):
     ],
 )
 def test_mlflow_shows_how_the_run_ended(mlflow, ending, status):
-    with contextlib.suppress(ZeroDivisionError, SystemExit):
+    with contextlib.suppress(ZeroDivisionError, SystemExit, TrainingError):
         job("mlflow", at_step(1, ending)).train()
     assert [run.info.status for run in runs_in(mlflow)] == [status]
 
