@@ -120,7 +120,8 @@ class LMTrainer(Trainer):
 
     def create_collator(self) -> Callable[[Any], dict[str, Any]]:
         """The function that pads a list of examples into a batch. Workers get a pickle of it."""
-        return functools.partial(pad_batch, padding=padding_token(self.tokenizer))
+        padding = padding_token(self.tokenizer)
+        return functools.partial(pad_batch, padding=padding, fields=self.carried_columns)
 
     @functools.cached_property
     def max_length(self) -> int:

@@ -1,7 +1,6 @@
 """The dataset of tokenised examples, which are on disk so that memory does not grow with them."""
 
 import array
-import itertools
 import json
 import numbers
 from collections import Counter
@@ -17,8 +16,6 @@ from ...data.batches import IGNORED_LABEL
 from .cells import DataError
 from .token_store import PAIR, TokenStore, as_pairs, new_digest
 from .tokenize import Example
-
-_TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 
 class TokenFile(Dataset[dict[str, Any]]):
@@ -134,10 +131,12 @@ def _described(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
-def pad_batch(examples: Sequence[Mapping[str, Any]], padding: int) -> dict[str, Any]:
+def pad_batch(
+    examples: Sequence[Mapping[str, Any]], padding: int, fields: Sequence[str] = ()
+) -> dict[str, Any]:
     """Padding is told by position, not by token, so the end-of-text token can double as it.
 
-    A field whose values are all numbers becomes a tensor, and any other a list.
+    Each of the `fields` becomes a tensor if its values are all numbers, and otherwise a list.
     """
 
     if "input_ids" not in examples[0]:
@@ -157,8 +156,7 @@ def pad_batch(examples: Sequence[Mapping[str, Any]], padding: int) -> dict[str, 
         lengths = torch.tensor([len(example["input_ids"]) for example in examples])
         mask = (torch.arange(ids.shape[1]) < lengths[:, None]).long()
         batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
-    keys = dict.fromkeys(itertools.chain.from_iterable(examples))
-    return batch | {key: _column(examples, key) for key in keys if key not in _TOKEN_KEYS}
+    return batch | {key: _column(examples, key) for key in fields}
 
 
 def _column(examples: Sequence[Mapping[str, Any]], key: str) -> Any:

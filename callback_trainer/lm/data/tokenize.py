@@ -36,7 +36,7 @@ class Example(_Tokens):
     """What the `tokenize` stage makes of one row: the tuple `(input_ids, labels, pack)`."""
 
     fields: Mapping[str, Any] = MappingProxyType({})
-    """Values that go into the batch beside the tokens, such as a label."""
+    """The values of the trainer's `carried_columns`, which go into the batch beside the tokens."""
 
     def with_fields(self, fields: Mapping[str, Any]) -> "Example":
         """The same tokens, with `fields` added to those that it has."""

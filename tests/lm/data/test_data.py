@@ -210,6 +210,12 @@ def test_a_stream_of_ready_examples_is_left_as_it_is_and_loses_none(tiny):
     assert next(iter(trainer.train_dataloader))["input_ids"].tolist() == [[0, 0], [1, 1], [2, 2]]
 
 
+def test_other_keys_of_ready_examples_stay_out_of_the_batch(tiny):
+    examples = Subset([{"input_ids": [1, 2], "token_type_ids": [0, 0], "id": 7}], [0])
+    (batch,) = causal_lm(tiny, None, given={"train_data": examples}).train_dataloader
+    assert batch.keys() == {"input_ids", "attention_mask", "labels"}
+
+
 def test_rows_that_can_be_read_only_once_are_refused(tiny):
     with pytest.raises(ConfigError, match="no `input_ids`.*read twice"):
         causal_lm(tiny, None, given={"train_data": Stream(r for r in PAIRS)}, max_steps=1).train()

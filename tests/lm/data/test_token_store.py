@@ -127,7 +127,7 @@ def test_fields_go_with_their_examples_into_batches_and_to_workers():
     marked = [e.with_fields({"label": n > 0, "name": str(n)}) for n, e in enumerate(examples)]
     dataset = TokenFile(marked, 5000)
     sent = pickle.dumps(dataset)
-    batch = pad_batch(list(pickle.loads(sent)), padding=0)
+    batch = pad_batch(list(pickle.loads(sent)), padding=0, fields=["label", "name"])
     assert (batch["label"].tolist(), batch["name"]) == ([False, True], ["0", "2"])
     assert batch["input_ids"][1].tolist() == long and len(sent) < 2000
     assert dataset.fingerprint != TokenFile(examples, 5000).fingerprint
