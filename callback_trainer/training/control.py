@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..core.errors import UserError, suggest
 from ..distributed.comm import Ranks
 from ..run.signals import Signals
-from .agenda import ENDINGS, Agenda, Epoch
+from .triggers import ENDINGS, Agenda, Epoch
 
 FLAGS = {
     "should_log": "log",

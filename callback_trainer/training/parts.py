@@ -22,14 +22,14 @@ from ..optimization.precision import Precision
 from ..run.console import Console
 from ..run.journal import Journal
 from ..run.notices import Notices
-from .agenda import Agenda
-from .aside import Aside
 from .blueprint import Blueprint
+from .checkpointer.origin import Origin
+from .checkpointer.writer import Saver
 from .control import Control, Inbox
+from .isolation import Aside
 from .model import Model, unwrapped
-from .origin import Origin
-from .saver import Saver
 from .state import TrainerState
+from .triggers import Agenda
 
 
 class Arguments(NamedTuple):

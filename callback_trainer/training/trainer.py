@@ -25,25 +25,18 @@ from ..core.wrapper import callback_wrapper
 from ..data.loaders import make_loader
 from ..optimization.factories import make_optimizer
 from ..optimization.schedules import make_scheduler
-from . import (
-    assignments,
-    build,
-    evaluation,
-    guards,
-    loading,
-    recomputing,
-    recording,
-    saving,
-    updates,
-)
+from . import evaluator, logger
+from .checkpointer import checkpointer, entries
 from .control import Control
-from .losses import check_loss, default_weight, model_loss, model_output
+from .defaults import check_loss, default_weight, model_loss, model_output
+from .loop import guards, recompute, update
+from .loop.run import Session
+from .loop.step import splittable
 from .model import unwrapped
 from .parts import Arguments, Parts
-from .recipe import dump_recipe
-from .session import Session
+from .setup import assignments, build
+from .setup.recipe import dump_recipe
 from .state import TrainerState
-from .steps import splittable
 
 T = TypeVar("T")
 
@@ -150,7 +143,7 @@ class Trainer(CallbackMixin):
     @callback_wrapper
     def optimizer_step(self) -> None:
         """Apply the gradients, which are final by now: averaged over the window, and clipped."""
-        self._loop_parts.optimizers.step(closure=lambda: recomputing.recompute_gradients(self))
+        self._loop_parts.optimizers.step(closure=lambda: recompute.recompute_gradients(self))
         self._loop_parts.optimizers.advance_schedules()
 
     @callback_wrapper
@@ -163,7 +156,7 @@ class Trainer(CallbackMixin):
 
         It leaves final gradients, logs nothing, and returns the mean loss over all processes.
         """
-        return recomputing.recompute_gradients(self)
+        return recompute.recompute_gradients(self)
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         """What the batch's mean loss is a mean over: examples, or a language model's labels."""
@@ -189,7 +182,7 @@ class Trainer(CallbackMixin):
 
         For a dict of sets, the names are `eval_<set>_<name>`.
         """
-        return evaluation.evaluate(self, build.evaluation_sources(self, data))
+        return evaluator.evaluate(self, build.evaluation_sources(self, data))
 
     @callback_wrapper
     def eval_step(self, batch: Any) -> dict[str, Any]:
@@ -198,7 +191,7 @@ class Trainer(CallbackMixin):
 
     def collect(self, /, **values: Any) -> None:
         """In `eval_step`: keep tensors or lists with an item per example, for `compute_metrics`."""
-        recording.collect(self._loop_parts, values)
+        logger.collect(self._loop_parts, values)
 
     @callback_wrapper
     def compute_metrics(self, collected: dict[str, Any]) -> dict[str, Any]:
@@ -209,7 +202,7 @@ class Trainer(CallbackMixin):
     def predict(self, data: Any) -> Any:
         """The outputs of `predict_step` for all of `data`, joined in order, on every process."""
         guards.honour_resume(self)
-        return evaluation.predict(self, build.prediction_source(self, data))
+        return evaluator.predict(self, build.prediction_source(self, data))
 
     @callback_wrapper
     def predict_step(self, batch: Any) -> Any:
@@ -219,12 +212,12 @@ class Trainer(CallbackMixin):
     @callback_wrapper
     def log(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Write one record to the history, metrics.jsonl and the console."""
-        recording.write_record(self._loop_parts, metrics)
+        logger.write_record(self._loop_parts, metrics)
         return metrics
 
     def record(self, name: str, value: Any) -> None:
         """Add a number to this step's log record or evaluation, which shows its weighted mean."""
-        recording.record(self._loop_parts, name, value)
+        logger.record(self._loop_parts, name, value)
 
     def report(self, message: str, level: str = "INFO", *, any_rank: bool = False) -> None:
         """Print a line above the progress bar and in train.log; by default, from rank 0 alone."""
@@ -241,44 +234,44 @@ class Trainer(CallbackMixin):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every process's rows of `tensor`, joined by rank. Gradients flow back to each."""
-        return recording.all_gather(self._loop_parts, tensor, self.training)
+        return logger.all_gather(self._loop_parts, tensor, self.training)
 
     # Saving and loading
 
     @callback_wrapper
     def save(self, destination: Path | None = None) -> Path:
         """Write a checkpoint: all that resuming needs."""
-        return saving.save(self, "checkpoint", destination)
+        return checkpointer.save(self, "checkpoint", destination)
 
     @callback_wrapper
     def snapshot(self, destination: Path | None = None) -> Path:
         """Write a checkpoint of which only the newest is kept."""
-        return saving.save(self, "snapshot", destination)
+        return checkpointer.save(self, "snapshot", destination)
 
     @callback_wrapper
     def export(self, destination: Path | None = None) -> Path:
         """Write the weights for use elsewhere."""
-        return saving.export(self, destination)
+        return checkpointer.export(self, destination)
 
     @callback_wrapper
     def commit(self, path: Path, step: int, kind: str) -> Path:
         """`path` is now durable: record it, and remove the folders that it outdates."""
-        saving.remove_outdated(self._loop_parts, Path(path), step, kind)
+        checkpointer.remove_outdated(self._loop_parts, Path(path), step, kind)
         return path
 
     @callback_wrapper
     def load(self, path: Path) -> None:
         """Restore a checkpoint or a snapshot. Between updates, this takes the whole run back."""
-        loading.load(self, Path(path))
+        entries.load(self, Path(path))
 
     @callback_wrapper
     def load_weights(self, path: Path) -> None:
         """Take the weights of a checkpoint or an export, and nothing else."""
-        loading.load_weights(self, Path(path))
+        entries.load_weights(self, Path(path))
 
     def finish_saving(self) -> None:
         """Wait for a save in the background, and commit it. All processes must call this."""
-        saving.finish(self)
+        checkpointer.finish(self)
 
     def state_dict(self) -> dict[str, Any]:
         """A subclass's own state, saved in checkpoints for each process."""
@@ -354,7 +347,7 @@ class Trainer(CallbackMixin):
     @property
     def current_update(self) -> int:
         """The update being made, counted from 1; between updates, the latest."""
-        return updates.current_update(self._loop_parts)
+        return update.current_update(self._loop_parts)
 
     @property
     def total_steps(self) -> int | None:

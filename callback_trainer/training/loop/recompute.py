@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..metrics.scores import Scores
-from .checkpoints import callback_objects
-from .parts import Parts
-from .stages import Call, Stages, is_customised
+from ...metrics.scores import Scores
+from ..checkpointer.user_state import callback_objects
+from ..parts import Parts
+from ..stages import Call, Stages, is_customised
 
 _CONTAINERS = (dict, list, Mapping)
 

@@ -11,22 +11,24 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ..checkpoint.folders import usual_folder
-from ..config.errors import ConfigError
-from ..config.schema import TrainerConfig
-from ..core.markers import SkipBody
-from ..core.stage import Guard
-from ..core.wrapper import definitions
-from ..distributed.kernels import postpone_kernels
-from ..errors import TrainingError
-from ..metrics.scores import Scores
-from . import evaluation, loading, steps, updates
-from .assignments import show_optimizers
-from .build import own_config
-from .loop import Loop, RunIsOver
-from .parts import Parts
-from .session import Session, Stage
-from .stages import Call, Stages
+from ...checkpoint.folders import usual_folder
+from ...config.errors import ConfigError
+from ...config.schema import TrainerConfig
+from ...core.markers import SkipBody
+from ...core.stage import Guard
+from ...core.wrapper import definitions
+from ...distributed.kernels import postpone_kernels
+from ...errors import TrainingError
+from ...metrics.scores import Scores
+from .. import evaluator
+from ..checkpointer import entries
+from ..parts import Parts
+from ..setup.assignments import show_optimizers
+from ..setup.build import own_config
+from ..stages import Call, Stages
+from . import step, update
+from .epoch import Loop, RunIsOver
+from .run import Session, Stage
 from .tracebacks import hide_plumbing
 
 
@@ -195,7 +197,7 @@ def _whole_evaluation(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any
     honour_resume(trainer)
     with (
         _as_own_evaluation(trainer),
-        evaluation.evaluating(trainer),
+        evaluator.evaluating(trainer),
         parts.recorder.diverted_to(Scores()) as of_callbacks,
     ):
         result = call(trainer, *args, **kwargs)
@@ -219,7 +221,7 @@ def _evaluation_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) 
     with torch.no_grad():
         result = body(trainer, *args, **kwargs)
     if result is None and trainer._loop_parts.agenda.serving == "evaluate":
-        evaluation.checked_result(result)
+        evaluator.checked_result(result)
     return result
 
 
@@ -234,7 +236,7 @@ def _result_of_skip(trainer: Stages, own: Any) -> Any:
 
 def honour_resume(trainer: Guarded) -> None:
     if trainer._loop_session is None and trainer._loop_parts.blueprint.is_complete:
-        loading.honour_resume(trainer)
+        entries.honour_resume(trainer)
 
 
 def _saving(stage: str, kind: str) -> Guard:
@@ -272,7 +274,7 @@ def _commit_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> 
 
 
 def _whole_load(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
-    loading.refuse_wrong_moment(trainer, "load")
+    entries.refuse_wrong_moment(trainer, "load")
     if trainer._loop_session is not None:
         trainer._loop_session.end_if_over()
     args, kwargs = _rewrite(trainer, "load", "path", Path, args, kwargs)
@@ -307,12 +309,12 @@ _GUARDS = {
     "create-model": Guard(inner=_model_body),
     "train": Guard(_whole_train, _train_body, functools.partial(_tell_of_skip, "train")),
     "epoch": Guard(_whole_epoch, _epoch_body, _epoch_skipped),
-    "step": Guard(steps.whole_step, steps.step_body, steps.batch_skipped),
-    "loss": Guard(steps.with_autocast),
-    "backward": Guard(steps.whole_backward, steps.backward_body, steps.backward_skipped),
-    "optimizer-step": Guard(updates.whole_update, updates.update_body, updates.update_skipped),
+    "step": Guard(step.whole_step, step.step_body, step.batch_skipped),
+    "loss": Guard(step.with_autocast),
+    "backward": Guard(step.whole_backward, step.backward_body, step.backward_skipped),
+    "optimizer-step": Guard(update.whole_update, update.update_body, update.update_skipped),
     "evaluate": Guard(_whole_evaluation, _evaluation_body, _evaluation_skipped),
-    "eval-step": Guard(steps.with_autocast, evaluation.weigh_eval_batch, steps.batch_skipped),
+    "eval-step": Guard(step.with_autocast, evaluator.weigh_eval_batch, step.batch_skipped),
     "log": Guard(_aside),
     "save": _saving("save", "checkpoint"),
     "snapshot": _saving("snapshot", "snapshot"),

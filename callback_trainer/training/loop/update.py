@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.markers import SkipBody
-from ..distributed.comm import checksum
-from ..errors import TrainingError
-from ..optimization.accumulator import Phase
-from ..optimization.micro_batch import MicroBatch
-from .parts import Parts
-from .stages import Call, Stages, is_customised
+from ...core.markers import SkipBody
+from ...distributed.comm import checksum
+from ...errors import TrainingError
+from ...optimization.accumulator import Phase
+from ...optimization.micro_batch import MicroBatch
+from ..parts import Parts
+from ..stages import Call, Stages, is_customised
 
 _CAN_SKIP_UPDATE = frozenset({"pre-optimizer-step", "around-optimizer-step"})
 _AFTER_A_WINDOW = _CAN_SKIP_UPDATE | {"post-optimizer-step", "around-step", "post-step"}

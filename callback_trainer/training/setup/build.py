@@ -10,22 +10,22 @@ from pydantic import ValidationError
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..config.callback_specs import build_callback
-from ..config.errors import ConfigError, explain
-from ..config.recipes import config_class_of
-from ..config.run_files import fresh_name
-from ..config.schema import TrainerConfig
-from ..core.errors import CallbackError
-from ..data.source import DataSource
-from ..distributed import launch
-from ..distributed.comm import Ranks
-from ..distributed.kernels import settle_kernels
-from ..distributed.placement import Placing
-from ..randomness import derive_seed, seed_everything
-from . import checks
-from .hooks import attach_hooks
-from .parts import Arguments, Parts
-from .stages import Stages
+from ...config.callback_specs import build_callback
+from ...config.errors import ConfigError, explain
+from ...config.recipes import config_class_of
+from ...config.run_files import fresh_name
+from ...config.schema import TrainerConfig
+from ...core.errors import CallbackError
+from ...data.source import DataSource
+from ...distributed import launch
+from ...distributed.comm import Ranks
+from ...distributed.kernels import settle_kernels
+from ...distributed.placement import Placing
+from ...randomness import derive_seed, seed_everything
+from ..loop.hooks import attach_hooks
+from ..parts import Arguments, Parts
+from ..stages import Stages
+from . import validation
 
 
 def own_config(trainer: object, config: Any) -> TrainerConfig:
@@ -175,7 +175,7 @@ def checked_optimizer(trainer: Stages, optimizer: Any) -> Any:
 def finish(trainer: Stages) -> None:
     parts = trainer._loop_parts
     parts.blueprint.note_settings(parts.config)
-    checks.after_building(trainer)
+    validation.after_building(trainer)
     attach_hooks(trainer)
     # The same model everywhere, but not the same dropout.
     if parts.ranks.data_rank and parts.config.seed is not None:

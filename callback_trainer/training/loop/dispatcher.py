@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..distributed.launch import peak_memory_mb, wait_for_device
-from . import evaluation, saving
-from .agenda import SAVES, Epoch
-from .control import News
-from .recording import write_record
-from .stages import Stages
+from ...distributed.launch import peak_memory_mb, wait_for_device
+from .. import evaluator
+from ..checkpointer import checkpointer
+from ..control import News
+from ..logger import write_record
+from ..stages import Stages
+from ..triggers import SAVES, Epoch
 
 
 class Interrupted(SystemExit):
@@ -51,7 +52,7 @@ class Server:
             return
         agenda.note_all_served()
         if parts.inbox.signal and agenda.epoch is not Epoch.OVER and not agenda.limit_reached():
-            saving.finish(self._trainer)
+            checkpointer.finish(self._trainer)
             agenda.forget_served_run()
             raise Interrupted(128 + parts.inbox.signal)
 
@@ -65,7 +66,7 @@ class Server:
                 self._perform(action)
                 # Before it counts as done, which it then does on all ranks or on none.
                 news = parts.inbox.collect(parts.saver.is_writing(), parts.recorder.has_late())
-        except evaluation.CutShort:
+        except evaluator.CutShort:
             self.collect_requests()
             self._save_for_signal(go_on=False)
         self.latest_action = None
@@ -78,8 +79,8 @@ class Server:
         elif action == "evaluate":
             result = trainer.evaluate()
             if result is not None and not self._was_restarted:  # it may have been skipped
-                write_record(self._parts, evaluation.checked_result(result))
-                evaluation.count_result(self._parts, result)
+                write_record(self._parts, evaluator.checked_result(result))
+                evaluator.count_result(self._parts, result)
                 self._on_evaluated()
         else:
             getattr(trainer, action)()
@@ -98,7 +99,7 @@ class Server:
         if news.has_late_numbers:
             write_record(parts, parts.recorder.take_late())
         if parts.saver.pending is not None and not news.is_writing:
-            saving.finish(self._trainer)
+            checkpointer.finish(self._trainer)
             self.collect_requests()
 
     def _end_epoch_if_trained(self) -> None:
@@ -114,14 +115,14 @@ class Server:
 
     def save_ahead_of_turn(self) -> None:
         """The checkpoint lists what is still due, and is written again once that is served."""
-        saving.finish(self._trainer)
+        checkpointer.finish(self._trainer)
         if self._parts.saver.durable_step == self._parts.state.global_step:
             return
         self.latest_action = "save"
         with self._agenda.while_serving("save"):
             self._trainer.save()
         self._agenda.request_again("save")
-        saving.finish(self._trainer)
+        checkpointer.finish(self._trainer)
 
     def has_failed_to_save(self) -> bool:
         return self.latest_action in SAVES

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..config.hooks import LossLog, OtherLog
-from ..distributed.launch import wait_for_device
-from .stages import Stages
+from ...config.hooks import LossLog, OtherLog
+from ...distributed.launch import wait_for_device
+from ..stages import Stages
 
 _AFTER_COMMIT = {
     "checkpoint": "after_save_dcp",

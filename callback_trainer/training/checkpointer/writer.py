@@ -5,10 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint.finite import not_finite
-from ..checkpoint.format import Contents, Staging, write_checkpoint
-from ..checkpoint.manifest import Manifest
-from ..distributed.comm import Ranks
+from ...checkpoint.finite import not_finite
+from ...checkpoint.format import Contents, Staging, write_checkpoint
+from ...checkpoint.manifest import Manifest
+from ...distributed.comm import Ranks
 
 _MUST_BE_FINITE = ("model/", "optimizers/")
 

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from ..core.markers import SkipBody
-from ..data.source import END, DataSource
-from ..errors import TrainingError
-from .agenda import Epoch
+from ...core.markers import SkipBody
+from ...data.source import END, DataSource
+from ...errors import TrainingError
+from ..stages import Stages
+from ..triggers import Epoch
+from .dispatcher import Server
 from .reentry import HeldState
-from .server import Server
-from .stages import Stages
 
 
 class WentBack(BaseException):

@@ -5,16 +5,16 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from ..core.markers import SkipBody
-from ..errors import TrainingError
-from ..metrics.meters import as_scalar
-from ..optimization.accumulator import Phase
-from ..optimization.micro_batch import MicroBatch
-from .foresight import offer_to_keep_step
-from .losses import check_loss, checked_weight, explain_sharded_parameters
-from .recomputing import Pass
-from .stages import Call, Stages, first_argument
-from .updates import adopt_bare_gradients, open_window, overlap_if_possible
+from ...core.markers import SkipBody
+from ...errors import TrainingError
+from ...metrics.meters import as_scalar
+from ...optimization.accumulator import Phase
+from ...optimization.micro_batch import MicroBatch
+from ..defaults import check_loss, checked_weight, explain_sharded_parameters
+from ..foresight import offer_to_keep_step
+from ..stages import Call, Stages, first_argument
+from .recompute import Pass
+from .update import adopt_bare_gradients, open_window, overlap_if_possible
 
 F = TypeVar("F", bound=Call)
 

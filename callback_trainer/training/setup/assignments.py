@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..config.errors import ConfigError
-from ..core.names import event_of_method, near_miss
-from . import build, checks
-from .parts import Parts
+from ...config.errors import ConfigError
+from ...core.names import event_of_method, near_miss
+from ..parts import Parts
+from . import build, validation
 
 T = TypeVar("T")
 _SETTLED_BY_A_LOADER = ("batch_size", "shuffle", "num_workers")
@@ -73,7 +73,7 @@ def _report_hidden_stage(trainer: Any, name: str, value: Any) -> None:
 def _set_config(trainer: Any, parts: Parts, config: Any) -> None:
     config.output_dir = config.output_dir or parts.config.output_dir
     parts.set_config(config)
-    parts.agenda.configure(config, checks.can_evaluate(parts))
+    parts.agenda.configure(config, validation.can_evaluate(parts))
 
 
 def _set_model(trainer: Any, parts: Parts, model: Any) -> None:
@@ -130,7 +130,7 @@ def _set_train_loader(trainer: Any, parts: Parts, loader: Any) -> None:
 
 def _set_eval_loader(trainer: Any, parts: Parts, loaders: Any) -> None:
     parts.data.set_evaluation(loaders)
-    parts.agenda.configure(parts.config, checks.can_evaluate(parts))
+    parts.agenda.configure(parts.config, validation.can_evaluate(parts))
 
 
 def _data_setter(split: str) -> Callable[[Any, Parts, Any], None]:

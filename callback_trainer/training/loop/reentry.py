@@ -8,8 +8,8 @@ import copy
 
 from torch import Tensor
 
-from .checkpoints import state_holders
-from .stages import Stages, is_customised
+from ..checkpointer.user_state import state_holders
+from ..stages import Stages, is_customised
 
 
 class HeldState:

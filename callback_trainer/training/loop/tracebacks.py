@@ -4,15 +4,15 @@ import contextlib
 from pathlib import Path
 from types import TracebackType
 
-from ..core import dispatch
-from ..core.codegen import GENERATED_FILE
+from ...core import dispatch
+from ...core.codegen import GENERATED_FILE
 
 _HERE = Path(__file__).parent
 _PLUMBING = (
     GENERATED_FILE,
     contextlib.__file__,
     dispatch.__file__,
-    *(str(_HERE / f"{name}.py") for name in ("guards", "loop", "server", "steps", "updates")),
+    *(str(_HERE / f"{name}.py") for name in ("guards", "epoch", "dispatcher", "step", "update")),
 )
 
 

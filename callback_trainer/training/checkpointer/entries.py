@@ -7,24 +7,24 @@ from typing import Any
 
 from torch import Tensor
 
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.folders import own_manifest
-from ..checkpoint.format import Checkpoint
-from ..checkpoint.manifest import verify
-from ..checkpoint.serialization import Encoder, tensor_key, tensor_keys
-from ..config.run_files import METRICS
-from ..distributed.comm import Ranks
-from ..distributed.dtensor import is_sharded
-from ..errors import TrainingError
-from ..export.read import load_exported_weights
-from ..randomness import derive_seed, seed_everything
-from ..run.checkpoints import resumable_folders, verify_checkpoint
-from . import saving
-from .checkpoints import comparable_config, state_holders, upgraded
-from .model import in_training_mode
-from .parts import Parts
-from .stages import Stages
-from .updates import drop_window
+from ...checkpoint.errors import CheckpointError
+from ...checkpoint.folders import own_manifest
+from ...checkpoint.format import Checkpoint
+from ...checkpoint.manifest import verify
+from ...checkpoint.serialization import Encoder, tensor_key, tensor_keys
+from ...config.run_files import METRICS
+from ...distributed.comm import Ranks
+from ...distributed.dtensor import is_sharded
+from ...errors import TrainingError
+from ...export.read import load_exported_weights
+from ...randomness import derive_seed, seed_everything
+from ...run.checkpoints import resumable_folders, verify_checkpoint
+from ..loop.update import drop_window
+from ..model import in_training_mode
+from ..parts import Parts
+from ..stages import Stages
+from . import checkpointer
+from .user_state import comparable_config, state_holders, upgraded
 
 
 def refuse_wrong_moment(trainer: Stages, method: str) -> None:
@@ -44,7 +44,7 @@ def refuse_wrong_moment(trainer: Stages, method: str) -> None:
 
 def load(trainer: Stages, path: Path) -> None:
     parts, path = trainer._loop_parts, path.absolute()
-    saving.finish(trainer)
+    checkpointer.finish(trainer)
     is_verified = parts.origin.take_verified(path)
     parts.ranks.on_main("verify", lambda: None if is_verified else verify_checkpoint(path))
     checkpoint, rank_then = _open(path, parts.ranks)
@@ -175,7 +175,7 @@ def load_weights(trainer: Stages, path: Path) -> None:
     refuse_wrong_moment(trainer, "load_weights")
     if not path.exists():
         raise CheckpointError(f"There is no {path}. Name a checkpoint's or an export's folder.")
-    saving.finish(trainer)
+    checkpointer.finish(trainer)
     is_ours = path.is_dir() and (own_manifest(path) or (path / "state.json").exists())
     kind = parts.ranks.on_main("verify", lambda: verify(path).kind if is_ours else "export")
     parts.optimizers.forget_training_weights()

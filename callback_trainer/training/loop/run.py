@@ -7,23 +7,25 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..config.choices import is_chosen
-from ..config.errors import ConfigError
-from ..config.run_files import CONFIG, METRICS
-from ..distributed.comm import OutOfStep
-from ..errors import TrainingError
-from ..run.activity import Sampler
-from ..run.checkpoints import relative_to_run, set_aside_later_saves
-from ..run.folder import RunFolder
-from ..run.result_file import Standing
-from . import checks, evaluation, saving
-from .checkpoints import check_storable, comparable_config
-from .control import Ending
-from .loop import Loop
-from .recording import write_record
-from .server import Interrupted
-from .stages import Stages
-from .updates import drop_window
+from ...config.choices import is_chosen
+from ...config.errors import ConfigError
+from ...config.run_files import CONFIG, METRICS
+from ...distributed.comm import OutOfStep
+from ...errors import TrainingError
+from ...run.activity import Sampler
+from ...run.checkpoints import relative_to_run, set_aside_later_saves
+from ...run.folder import RunFolder
+from ...run.result_file import Standing
+from .. import evaluator
+from ..checkpointer import checkpointer
+from ..checkpointer.user_state import check_storable, comparable_config
+from ..control import Ending
+from ..logger import write_record
+from ..setup import validation
+from ..stages import Stages
+from .dispatcher import Interrupted
+from .epoch import Loop
+from .update import drop_window
 
 _MANY_RETURNS = 5
 
@@ -89,14 +91,14 @@ class Session:
             return self.loop
         trainer, parts = self._trainer, self._parts
         self.stage, self._at_end = Stage.RESUMING, None
-        checks.before_training(trainer)
+        validation.before_training(trainer)
         parts.optimizers.stretch_schedules(parts.blueprint.total_steps, parts.total_steps())
         check_storable(trainer)
         parts.model.prepare_for_training()
         drop_window(parts)
         self._resume_from_checkpoint()
         parts.journal.load_postponed()
-        evaluation.settle_direction(parts)
+        evaluator.settle_direction(parts)
         parts.model.note_run()
         parts.origin.note_training()
         parts.inbox.start_clock(parts.config.snapshot_minutes)
@@ -165,10 +167,10 @@ class Session:
             return
         trainer, parts = self._trainer, self._parts
         self.loop.finish()
-        saving.finish(trainer)
+        checkpointer.finish(trainer)
         is_paused = parts.agenda.wants("pause") and not parts.agenda.limit_reached()
         has_trained = parts.agenda.has_trained
-        checks.after_training(trainer, moved=parts.state.global_step > self._first_step)
+        validation.after_training(trainer, moved=parts.state.global_step > self._first_step)
         if parts.ranks.any("finite values", not parts.model.is_finite()):
             self._status = "diverged"
         else:
@@ -236,7 +238,7 @@ class Session:
         parts.fetcher.forget()
         parts.data.close()
         try:
-            saving.finish(self._trainer)  # after an error, it may be the last
+            checkpointer.finish(self._trainer)  # after an error, it may be the last
         except Exception as error:
             parts.notices.warn(f"A save in the background failed too: {error}")
         parts.saver.free_memory()

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.folders import retain, set_aside_if_foreign, usual_folder
-from ..checkpoint.manifest import Manifest
-from ..config.run_files import refuse_url
-from ..export.write import write_export
-from ..run.checkpoints import relative_to_run
-from .checkpoints import capture
-from .parts import Parts
-from .saver import Folder
-from .stages import Stages
+from ...checkpoint.errors import CheckpointError
+from ...checkpoint.folders import retain, set_aside_if_foreign, usual_folder
+from ...checkpoint.manifest import Manifest
+from ...config.run_files import refuse_url
+from ...export.write import write_export
+from ...run.checkpoints import relative_to_run
+from ..parts import Parts
+from ..stages import Stages
+from .user_state import capture
+from .writer import Folder
 
 _ACTIONS = {"checkpoint": "save", "snapshot": "snapshot"}
 

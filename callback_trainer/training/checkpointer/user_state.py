@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.format import Contents
-from ..checkpoint.serialization import Encoder
-from ..metrics.best import greater_is_better
-from ..optimization.optimizers import ONLY
-from ..run.checkpoints import relative_to_run
-from .agenda import Epoch
-from .parts import Parts
-from .stages import Stages
+from ...checkpoint.errors import CheckpointError
+from ...checkpoint.format import Contents
+from ...checkpoint.serialization import Encoder
+from ...metrics.best import greater_is_better
+from ...optimization.optimizers import ONLY
+from ...run.checkpoints import relative_to_run
+from ..parts import Parts
+from ..stages import Stages
+from ..triggers import Epoch
 
 
 def callback_objects(trainer: Stages) -> Iterator[tuple[str, Any]]:

@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from ..checkpoint.errors import writing
-from ..config.hooks import hook_path
-from ..config.imports import import_path_of
-from ..config.registry import BUILT_IN_CALLBACKS, BUILT_IN_TRAINERS
-from ..config.run_files import CONFIG, replace_text
-from ..config.yaml_files import format_yaml
-from .hooks import SaveHooks, StepHooks
-from .stages import Stages
+from ...checkpoint.errors import writing
+from ...config.hooks import hook_path
+from ...config.imports import import_path_of
+from ...config.registry import BUILT_IN_CALLBACKS, BUILT_IN_TRAINERS
+from ...config.run_files import CONFIG, replace_text
+from ...config.yaml_files import format_yaml
+from ..loop.hooks import SaveHooks, StepHooks
+from ..stages import Stages
 
 
 def dump_recipe(trainer: Stages, path: Path | None) -> str:

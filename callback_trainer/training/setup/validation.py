@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..config.choices import is_changed
-from ..config.errors import ConfigError
-from ..config.schema import TrainerConfig
-from ..optimization.factories import contradicted_key
-from ..optimization.schedules import Schedule
-from .parts import Parts
-from .stages import Stages
+from ...config.choices import is_changed
+from ...config.errors import ConfigError
+from ...config.schema import TrainerConfig
+from ...optimization.factories import contradicted_key
+from ...optimization.schedules import Schedule
+from ..parts import Parts
+from ..stages import Stages
 
 _TOO_LATE = (
     "config.{} was changed after the trainer was built, which has no effect. Change it in a "

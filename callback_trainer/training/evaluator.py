@@ -18,7 +18,7 @@ from ..metrics import best
 from ..metrics.outputs import Outputs
 from ..metrics.records import plain_values
 from ..metrics.scores import Scores
-from .losses import checked_weight
+from .defaults import checked_weight
 from .parts import Parts
 from .stages import Call, Stages, first_argument, is_customised
 

@@ -1,0 +1,1 @@
+"""The loop: a run, its epochs, steps and updates, and the guards around the stages."""

@@ -1,0 +1,1 @@
+"""Building a trainer, checking its settings, and replacing its parts later."""
