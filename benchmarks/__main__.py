@@ -13,6 +13,7 @@ NAMES = [
     "language",
     "tuning",
     "chat_templates",
+    "chats",
     "imports",
     "long_run",
     "checkpoint",

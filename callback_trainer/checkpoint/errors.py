@@ -28,3 +28,15 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {error.filename or path}: {error.strerror or error}. {remedy}, or "
             "choose another output_dir. Earlier checkpoints are untouched."
         ) from error
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """The same for a failure to read."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot read {error.filename or path}: {error.strerror or error}. Nothing is lost; "
+            "try again once it can be read."
+        ) from error

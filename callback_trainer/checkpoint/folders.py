@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..config.run_files import PINNED, refuse_url, replace_text
-from .errors import CheckpointError, DamagedCheckpoint, writing
+from .errors import CheckpointError, DamagedCheckpoint, reading, writing
 from .manifest import MANIFEST, Manifest, read_manifest, sync
 
 FOLDERS = {"checkpoint": "checkpoints", "snapshot": "snapshots", "export": "exports"}
@@ -124,10 +124,10 @@ def pin(run: Path, folders: Iterable[str]) -> None:
 
 
 def pinned(run: Path) -> list[str]:
-    try:
+    damage = FileNotFoundError, ValueError, TypeError, RecursionError
+    with reading(run / PINNED), contextlib.suppress(*damage):
         return [str(name) for name in json.loads((run / PINNED).read_bytes())]
-    except (OSError, ValueError, TypeError, RecursionError):
-        return []
+    return []
 
 
 def outdated(saved: Mapping[K, Manifest], keep: int) -> list[K]:

@@ -1,5 +1,6 @@
 """Writing and reading whole checkpoints."""
 
+import contextlib
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from safetensors import safe_open
 
 from ..distributed.comm import Ranks
 from ..distributed.dtensor import is_sharded
-from .errors import writing
+from .errors import reading, writing
 from .folders import begin_folder, discarded_on_error, publish_folder
 from .manifest import Manifest, seal
 from .serialization import Encoder, decode, dtype_named, tensor_keys
@@ -97,6 +98,14 @@ def write_checkpoint(destination: Path, label: Manifest, contents: Contents, ran
     write_folder(destination, label, fill, ranks)
 
 
+def read_shared(folder: Path) -> dict[str, Any]:
+    """The still encoded state.json of a folder that is not verified; empty if it is damaged."""
+    damage = FileNotFoundError, ValueError, TypeError, RecursionError
+    with reading(folder / SHARED), contextlib.suppress(*damage):
+        return dict(json.loads((folder / SHARED).read_bytes()))
+    return {}
+
+
 class Checkpoint:
     """A checkpoint that has been verified. `shared` and `own` are still encoded."""
 
@@ -108,7 +117,8 @@ class Checkpoint:
         self.own: dict[str, Any] = self._read(f"rank-{rank % self.world_size}.json")
 
     def _read(self, name: str) -> Any:
-        return json.loads((self.folder / name).read_bytes())
+        with reading(self.folder / name):
+            return json.loads((self.folder / name).read_bytes())
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self.index[key]["shape"])

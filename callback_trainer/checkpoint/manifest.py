@@ -14,7 +14,7 @@ from ..config.run_files import refuse_url
 from .errors import CheckpointError, DamagedCheckpoint
 
 FORMAT = "callback_trainer"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 _NO_FSYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
 """What network and FUSE mounts answer when they cannot flush a folder, or anything."""

@@ -10,7 +10,7 @@ from ..distributed.comm import Ranks
 from .buffers import ResizedBuffers
 from .errors import CheckpointError
 from .format import Checkpoint
-from .frozen_base import FrozenBase, base_keys
+from .frozen_base import FrozenBase, adapter_scales, base_keys, refuse_other_scales
 from .names import plain_name
 from .serialization import stored_shape, tensor_key
 from .sparse import is_sparse
@@ -39,7 +39,8 @@ class ModelWeights:
         state = model_state(self._model)
         base = self._base.unchanged(state)
         stored = {name: value for name, value in state.items() if name not in base}
-        return {"model": stored, "base": base, "resized": self._buffers.names()}
+        resized, scales = self._buffers.names(), adapter_scales(self._model)
+        return {"model": stored, "base": base, "resized": resized, "adapter_scales": scales}
 
     def before_update(self) -> None:
         """Keeps earlier checkpoints loadable when a part of the base has been unfrozen."""
@@ -62,6 +63,8 @@ class ModelWeights:
                 f"{first_few(problems, '; ')}. Build the model as it was then, or choose another "
                 "output_dir."
             )
+        scales = checkpoint.shared.get("adapter_scales", {})
+        refuse_other_scales(scales, self._model, checkpoint.folder)
         if base:
             self._base.check(base, ours, checkpoint.folder)
 

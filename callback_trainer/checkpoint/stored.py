@@ -6,7 +6,9 @@ from typing import Any
 
 from ..randomness import CPU
 from .folders import saved_folders
-from .format import Checkpoint
+from .format import SHARED, Checkpoint
+
+_NEEDED = (SHARED, "rank-0.json", "tensors.json")
 
 
 def stored_checkpoint(run: Path, resume: Any) -> Checkpoint | None:
@@ -17,8 +19,9 @@ def stored_checkpoint(run: Path, resume: Any) -> Checkpoint | None:
     else:
         folders = [Path(resume)] if resume else []
     for folder in folders:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            return Checkpoint(folder, rank=0)
+        with contextlib.suppress(ValueError, KeyError):
+            if all((folder / name).exists() for name in _NEEDED):
+                return Checkpoint(folder, rank=0)
     return None
 
 

@@ -2,13 +2,12 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_serializer, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from ..core.errors import suggest
 from .callback_specs import Spec, normalise_spec
-from .credentials import hide_in_spec
 from .devices import parse_device
 from .hooks import HooksConfig
 from .settings import LocalPath, Settings, as_list, local_path, recipe_folder
@@ -31,6 +30,7 @@ def _interval(value: Any) -> Any:
 
 Interval = Annotated[int | Literal["epoch"] | None, BeforeValidator(_interval)]
 """The type of a key that says when: a count of updates, `epoch`, or `None` for never."""
+Changeable = Literal["model", "train_data", "eval_data", "seed"]
 Positive = Annotated[int, Field(gt=0)]
 """The type of a key or an argument that is a whole number above 0."""
 Count = Annotated[int, Field(ge=0)]
@@ -84,6 +84,8 @@ class TrainerConfig(Settings):
     """The same as a share of the run, rounded up."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = None
     """Clip each optimizer's gradients to this norm, and log `grad_norm`. `.inf` only logs."""
+    skip_nonfinite: bool = True
+    """Skip an update whose gradients are not finite. On a GPU this reads one value per update."""
 
     device: Annotated[str, BeforeValidator(lambda value: str(parse_device(value)))] = "auto"
     """`auto`, `cpu`, `mps`, `cuda`, `cuda:1` or `gpu:0,1`. A missing device is an error."""
@@ -118,6 +120,8 @@ class TrainerConfig(Settings):
     """Write a checkpoint after the last update."""
     export_at_end: bool = False
     """Write an export after the last update."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The dtype of an export's weights. By default the model's, or float32 after a merge."""
     progress: bool = True
     """Show a bar on a terminal, and plain lines in a pipe."""
 
@@ -126,13 +130,15 @@ class TrainerConfig(Settings):
     metric_for_best: str | None = None
     """Each new best of this metric is saved. `eval_` is optional in the name."""
     greater_is_better: bool | None = None
-    """Which way that metric counts. By default its name decides: accuracy upwards, loss down."""
+    """Which way that metric counts. It is needed unless the name is well known, as `loss` is."""
     load_best_at_end: bool = False
     """End with the weights that scored best, and export those."""
     async_save: bool = False
     """Write checkpoints in the background."""
     resume: Literal["auto", False] | Path = "auto"
     """`auto` goes on from the run's newest checkpoint, a path starts from that one, false never."""
+    allow_changes: Annotated[list[Changeable], BeforeValidator(as_list)] = []
+    """Go on with a run although its `model`, `train_data`, `eval_data` or `seed` has changed."""
     stall_minutes: Annotated[float, Field(gt=0)] | None = 10
     """Report a process that has made no progress for this long. `null` turns that off."""
     timeout_minutes: Annotated[float, Field(gt=0, le=1e6)] = 30
@@ -142,6 +148,24 @@ class TrainerConfig(Settings):
     """Plain functions to call after updates and saves."""
     callbacks: list[Spec] = Field(default=[], repr=False)
     """Callbacks by name or import path, with their arguments."""
+
+    fixed_keys: ClassVar[frozenset[str]] = frozenset(
+        {"batch_size", "eval_batch_size", "gradient_accumulation_steps", "shuffle", "drop_last"}
+        | {"num_workers", "iterable_sharding", "seed", "optimizer", "fused_optimizer"}
+        | {"learning_rate", "weight_decay", "no_decay", "scheduler", "warmup_steps", "warmup_ratio"}
+        | {"device", "mixed_precision", "compile", "strategy", "shard_size", "tensor_parallel"}
+        | {"progress", "hooks", "callbacks"}
+    )
+    """The keys that parts are built from. Changing one on a built trainer is refused."""
+    neutral_keys: ClassVar[frozenset[str]] = frozenset(
+        {"output_dir", "resume", "allow_changes", "seed", "eval_batch_size", "num_workers"}
+        | {"device", "compile", "strategy", "shard_size", "tensor_parallel", "fused_optimizer"}
+        | {"log_every", "log_first_step", "save_every", "snapshot_every", "snapshot_minutes"}
+        | {"export_every", "save_at_end", "export_at_end", "export_dtype", "load_best_at_end"}
+        | {"progress", "keep_last", "async_save", "stall_minutes", "timeout_minutes"}
+        | {"iterable_sharding", "hooks", "callbacks"}
+    )
+    """The keys in which a finished run may differ when it is started again."""
 
     @property
     def epoch_limit(self) -> int | None:
@@ -179,7 +203,3 @@ class TrainerConfig(Settings):
         if isinstance(specs, dict) and "name" not in specs:
             specs = [{name: arguments} for name, arguments in specs.items()]
         return [normalise_spec(spec, recipe_folder(info)) for spec in as_list(specs)]
-
-    @field_serializer("callbacks", mode="wrap")
-    def _hide_credentials(self, specs: list[Spec], serialize: Any) -> Any:
-        return serialize([hide_in_spec(spec) for spec in specs])

@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
+import inspect
 import json
 import os
 import sys
 import threading
 import time
+import types
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -106,7 +108,10 @@ class Trace:
         def traced(*args: Any, **kwargs: Any) -> Any:
             tally.calls += 1
             with self._timed(tally):
-                return call(*args, **kwargs)
+                returned = call(*args, **kwargs)
+            if stage.form.is_async and inspect.iscoroutine(returned):
+                return _awaited(returned, lambda: self._timed(tally), lambda result: result)
+            return returned
 
         return traced
 
@@ -132,9 +137,16 @@ class Trace:
             tally.calls += 1
             values = dict(zip(names, args[1:], strict=False)) | kwargs
             if callback.kind == "around":
-                return _in_two_halves(function(*args, **kwargs), lambda: watched(values))
+                generator = function(*args, **kwargs)
+                follow = _in_async_steps if inspect.isasyncgen(generator) else _in_steps
+                return generator and follow(generator, lambda: watched(values))
             with watched(values):
                 returned = function(*args, **kwargs)
+            if binding.stage.form.is_async and inspect.iscoroutine(returned):
+                return _awaited(returned, lambda: watched(values), lambda new: noted(new, values))
+            return noted(returned, values)
+
+        def noted(returned: Any, values: dict[str, Any]) -> Any:
             new = returned if len(targets) > 1 and isinstance(returned, tuple) else [returned]
             for name, value in zip(targets, new, strict=False):
                 if value is not None and value is not values.get(name):
@@ -144,22 +156,43 @@ class Trace:
         return traced
 
 
-def _in_two_halves(inner: Any, watched: Callable[[], Any]) -> Generator[Any, Any, None]:
-    """An around-callback's own time is that before and after its `yield`."""
+@types.coroutine
+def _in_steps(inner: Any, watched: Callable[[], Any]) -> Generator[Any, Any, Any]:
+    """The own time of a generator or a coroutine is that in which it is not suspended."""
     resume, value = inner.send, None
     with contextlib.closing(inner):
         while True:
             with watched():
                 try:
-                    resume(value)
-                except StopIteration:
-                    return
+                    item = resume(value)
+                except StopIteration as stop:
+                    return stop.value
             try:
-                resume, value = inner.send, (yield)
+                resume, value = inner.send, (yield item)
             except GeneratorExit:
                 raise
             except BaseException as error:
                 resume, value = inner.throw, error
+
+
+async def _awaited(coroutine: Any, watched: Callable[[], Any], then: Call) -> Any:
+    return then(await _in_steps(coroutine, watched))
+
+
+async def _in_async_steps(inner: Any, watched: Callable[[], Any]) -> AsyncGenerator[None, Any]:
+    step = inner.asend(None)
+    async with contextlib.aclosing(inner):
+        while True:
+            try:
+                await _in_steps(step, watched)
+            except StopAsyncIteration:
+                return
+            try:
+                step = inner.asend((yield))
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                step = inner.athrow(error)
 
 
 def _outline(value: Any, depth: int = 4) -> Any:

@@ -9,6 +9,8 @@ LIMIT = 10_000
 
 
 class History:
+    """The latest log records, in memory."""
+
     def __init__(self, records: list[Record] | None = None) -> None:
         self._records = [] if records is None else records
         self._earlier = b""

@@ -30,6 +30,8 @@ def as_scalar(name: str, value: Any) -> Tensor | float:
 
 
 class _Mean:
+    """One weighted mean."""
+
     def __init__(self) -> None:
         self.total = self.weight = 0.0
         self._recent: list[Tensor] = []
@@ -63,6 +65,8 @@ class _Mean:
 
 
 class Meters:
+    """Weighted means by name."""
+
     def __init__(self, totals: Totals | None = None) -> None:
         self._means: dict[str, _Mean] = {}
         for name, (total, weight) in (totals or {}).items():

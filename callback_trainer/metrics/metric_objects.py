@@ -11,10 +11,12 @@ from ..errors import TrainingError
 
 
 def is_metric_object(value: Any) -> bool:
-    return all(hasattr(value, method) for method in ("update", "compute", "reset"))
+    return all(hasattr(type(value), method) for method in ("update", "compute", "reset"))
 
 
 class MetricObjects:
+    """The metric objects of one pass over a set."""
+
     def __init__(self) -> None:
         self._objects: dict[str, Any] = {}
         self._in_use: set[int] = set()
@@ -45,7 +47,7 @@ class MetricObjects:
         values: dict[str, Any] = {}
         for name in dict.fromkeys(name for names in of_ranks for name in names or ()):
             everyone_has_it = all(name in (names or ()) for names in of_ranks)
-            everyone_counts = everyone_has_it and ranks.tensor_size == 1
+            everyone_counts = everyone_has_it and ranks.ranks_per_batch == 1
             if ranks.size == 1:
                 value = own[name].compute()
             elif everyone_counts and getattr(own[name], "sync_on_compute", False):

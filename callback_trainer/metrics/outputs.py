@@ -13,7 +13,7 @@ from ..tensors import map_tensors
 
 
 class Outputs:
-    """A tensor or a list holds one item per example; a dict or a tuple holds several such."""
+    """The values of many batches. A tensor or a list has an item for each example."""
 
     def __init__(self, source: str) -> None:
         self._source = source

@@ -16,6 +16,8 @@ Value = Tensor | float
 
 
 class Recorder:
+    """The losses and recorded numbers that are not logged yet."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self.scores: Scores | None = None

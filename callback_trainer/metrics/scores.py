@@ -13,6 +13,8 @@ from .outputs import Outputs
 
 
 class Scores:
+    """The means, metric objects and collected values of one pass."""
+
     def __init__(self) -> None:
         self.weight: float | None = None
         """Of the batch in hand, once its pre-callbacks have let it through."""

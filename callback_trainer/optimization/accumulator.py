@@ -6,6 +6,7 @@ window closes its total weight is known, and one multiplication turns the sum in
 
 import contextlib
 import enum
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,9 +14,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..distributed.comm import Ranks
-from ..distributed.dtensor import is_sharded
+from ..distributed.dtensor import is_sharded, scale_gradients
 from ..distributed.strategy import Strategy
-from ..distributed.strategy.ddp import scale_gradients
 from ..errors import TrainingError
 from .gradients import has_gradients
 from .micro_batch import MicroBatch
@@ -43,6 +43,8 @@ _SECOND_UPDATE = (
 
 
 class Phase(enum.Enum):
+    """How far a window has come."""
+
     IDLE = enum.auto()
     COLLECTING = enum.auto()
     FINAL = enum.auto()
@@ -62,11 +64,11 @@ class Window:
     passes: list[Callable[[], Any]] | None = None
     """For each micro-batch, a function that runs it again; `None` if they are not kept."""
     agreement: "_Agreement | None" = None
-    """Set if the ranks have met before the last backward pass."""
+    """Set if the ranks have agreed on their totals before the last backward pass."""
     had_gradients: bool = False
     """A backward pass has made some, so they must still be there at the next."""
     had_bare_backward: bool = False
-    """Gradients were made past `add`."""
+    """User code has called `loss.backward()` in place of `self.backward(loss)`."""
     is_spoilt: bool = False
     was_stepped_by_hand: bool = False
 
@@ -83,7 +85,7 @@ class Totals(NamedTuple):
 
 
 class _Agreement(NamedTuple):
-    """What came of the meeting at the end of a window."""
+    """The result of the collective at the end of a window."""
 
     totals: Totals
     alike: tuple[bool, bool]  # the strategy's layouts
@@ -91,6 +93,8 @@ class _Agreement(NamedTuple):
 
 
 class Accumulator:
+    """Scales the losses of a window, and turns their gradients into its weighted mean."""
+
     def __init__(self, size: int, strategy: Strategy, precision: Precision, ranks: Ranks) -> None:
         self.size, self._strategy, self._precision, self._ranks = size, strategy, precision, ranks
         self.is_plain = size == 1 and ranks.size == 1 and precision.scaler is None
@@ -203,20 +207,28 @@ class Accumulator:
         if step.has_asked_for_update:
             raise TrainingError(_SECOND_UPDATE)
         self._check_gradients()
-        if window.steps > 1 and window.had_gradients and not has_gradients(self._parameters()):
-            raise TrainingError(_CLEARED)
+        if window.had_gradients and not has_gradients(self._parameters()):
+            self._start_batch_again(step)
         self.make_room(weight, self._strategy.may_rescale)
         window.weight += step.count()
         window.losses.append((value, weight))
         self._factor = weight / window.reference
         return ready
 
+    def _start_batch_again(self, step: MicroBatch) -> None:
+        """The step has cleared the gradients, as one does that tries again with smaller parts."""
+        window = self.window
+        if not math.isclose(window.weight, step.counted_weight):
+            raise TrainingError(_CLEARED)
+        window.weight, window.losses, window.had_gradients = 0.0, [], False
+        step.begin_another_count()
+
     def overlap(
         self, loss: Tensor, parameters: list[nn.Parameter], may_skip: bool, may_ask: bool
     ) -> None:
         """For a loss after whose backward pass nothing can happen before `close`.
 
-        The ranks meet now, in place of then. If all have such a loss, its pass sends gradients.
+        The ranks agree now, not in `close`. If all have such a loss, its pass sends gradients.
         """
         plan, window = self._strategy.plan_overlap(loss, parameters), self.window
         if not plan:
@@ -285,7 +297,8 @@ class Accumulator:
         if self._scaling_hook is not None:
             self._scaling_hook.remove()
         self._factor = self._scaling_hook = None
-        if self.size > 1 and not self.window.had_gradients:
+        is_in_part = self.step is not None and self.step.is_in_part
+        if (self.size > 1 or is_in_part) and not self.window.had_gradients:
             self.window.had_gradients = has_gradients(self._parameters())
 
     def spoil(self) -> None:

@@ -50,6 +50,8 @@ class CombinedOptimizer(Optimizer):
 
 
 class _CombinedState(collections.ChainMap[Tensor, Any]):
+    """The `state` of several optimizers, by parameter."""
+
     def __getitem__(self, parameter: Tensor) -> Any:
         # An optimizer's state is a defaultdict, so the first would answer for every parameter.
         return next((state[parameter] for state in self.maps if parameter in state), {})

@@ -45,7 +45,7 @@ def make_optimizer(given: Any, model: nn.Module, config: TrainerConfig) -> Any:
     else:
         made = _build(given, model, parameters, config)
     optimizers = made.values() if isinstance(made, Mapping) else [made]
-    if key := contradicted_key(optimizers, config):
+    for key in contradicted_keys(optimizers, config):
         raise ConfigError(
             f"The config sets {key} to {getattr(config, key)}, but the optimizer that was passed "
             "in has its own. Remove the key, or the optimizer."
@@ -53,18 +53,15 @@ def make_optimizer(given: Any, model: nn.Module, config: TrainerConfig) -> Any:
     return made
 
 
-def contradicted_key(optimizers: Iterable[Any], config: TrainerConfig) -> str | None:
-    """A key that the user set, and whose value none of the optimizers has."""
+def contradicted_keys(optimizers: Iterable[Any], config: TrainerConfig) -> list[str]:
+    """The keys that the user set, and whose value none of the optimizers has."""
     optimizers = list(optimizers)
     groups = [group for each in optimizers for group in getattr(each, "param_groups", ())]
     found: dict[str, list[Any]] = {"optimizer": [type(o).__name__.lower() for o in optimizers]}
     for key, name in _HYPERPARAMETERS.items():
         found[key] = [group.get(f"initial_{name}", group.get(name, 0)) for group in groups]
     found["learning_rate"] += [group["max_lr"] for group in groups if "max_lr" in group]
-    for key, values in found.items():
-        if is_chosen(config, key) and getattr(config, key) not in values:
-            return key
-    return None
+    return [k for k in found if is_chosen(config, k) and getattr(config, k) not in found[k]]
 
 
 def _settings(config: TrainerConfig) -> dict[str, Any]:

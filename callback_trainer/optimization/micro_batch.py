@@ -10,13 +10,15 @@ from ..errors import TrainingError
 
 @dataclass(slots=True)
 class _Piece:
+    """A micro-batch, or a part of one."""
+
     batch: Any
     weight: float
     is_counted: bool = False
 
 
 class MicroBatch:
-    """It counts once in its window: with its whole weight, or with that of its parts."""
+    """One batch of a window. It counts once: with its whole weight, or with that of its parts."""
 
     def __init__(self, update: int, closes: bool) -> None:
         self.update = update
@@ -45,6 +47,11 @@ class MicroBatch:
     def weight(self) -> float:
         """Of the whole batch; 0 if it was skipped."""
         return self._pieces[0].weight if self._pieces else 0.0
+
+    @property
+    def counted_weight(self) -> float:
+        """What it has added to its window's weight so far."""
+        return self._counted
 
     def weigh(self, batch: Any, weight: float) -> None:
         self._pieces.append(_Piece(batch, weight))

@@ -10,19 +10,20 @@ from torch.optim import Optimizer
 
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
-from ..core.errors import first_few, suggest
+from ..core.errors import suggest
 from ..errors import TrainingError
 from .combined import CombinedOptimizer, CombinedScheduler
 from .gradients import clear_gradients, clears_to_none, clip, has_gradients, parameters_of
-from .scheduled import Named, Report, ScheduledOptimizer
+from .scheduled import Named, Report, ScheduledOptimizer, StepCount
 from .schedules import Schedule, follows_metric
-from .step_hooks import StepCount
 
 ONLY = "default"
 """The name of an optimizer that was not given in a dict."""
 
 
 class Optimizers:
+    """All of a trainer's optimizers, each with its scheduler."""
+
     def __init__(self, report: Report) -> None:
         self.by_name: dict[str, ScheduledOptimizer] = {}
         self.are_named = False
@@ -33,8 +34,10 @@ class Optimizers:
         self.needs_check = False
         """Something has been replaced since `check`."""
         self._report = report
-        self._left_out: dict[str, nn.Parameter] = {}
-        self._has_reported_left_out = False
+        self.is_half_applied = False
+        """An error came while an update was changing the weights."""
+        self._scheduled_for: int | None = None
+        """The run's length when the schedulers were set."""
         self._steps, self._steps_before = StepCount(), 0
         self._is_training = False
         self._training_weights: list[tuple[Tensor, Tensor]] = []
@@ -63,7 +66,7 @@ class Optimizers:
             self.set_training(True)
         self.note_change()
 
-    def set_schedulers(self, given: Any) -> None:
+    def set_schedulers(self, given: Any, total_steps: int | None) -> None:
         if isinstance(given, CombinedScheduler):
             given = given.by_name
         if not isinstance(given, Mapping):
@@ -76,6 +79,7 @@ class Optimizers:
         self._refuse_unknown(given, "There is a scheduler for")
         for name, each in self.by_name.items():
             each.set_scheduler(given.get(name))
+        self._scheduled_for = total_steps
         self.note_change()
 
     def note_change(self) -> None:
@@ -102,23 +106,7 @@ class Optimizers:
                     "factory, scheduler=lambda optimizer: ..., and assign a new trainer.scheduler "
                     "along with a new trainer.optimizer."
                 )
-        ours, self.needs_check = set(self.parameters()), False
-        if not self._has_reported_left_out:
-            self._left_out = {name: p for name, p in model.named_parameters() if p not in ours}
-
-    def report_parameters_left_out(self) -> None:
-        if not self._left_out or not has_gradients(self._left_out.values()):
-            return
-        ours = set(self.parameters())  # a callback may have added a group since
-        self._left_out = {name: p for name, p in self._left_out.items() if p not in ours}
-        names = [name for name, p in self._left_out.items() if p.grad is not None]
-        if names and not self._has_reported_left_out:
-            self._report(
-                f"No optimizer has {first_few(names)}, whose gradients go unused. Give "
-                "them to an optimizer, or freeze them with requires_grad_(False).",
-                "WARNING",
-            )
-            self._left_out, self._has_reported_left_out = {}, True
+        self.needs_check = False
 
     def as_dict(self) -> dict[str, Optimizer]:
         return {name: each.optimizer for name, each in self.by_name.items()}
@@ -143,15 +131,17 @@ class Optimizers:
     def parameters(self) -> list[nn.Parameter]:
         return _parameters_in(self.by_name.values())
 
-    def stretch_schedules(self, before: int | None, total_steps: int | None) -> None:
+    def stretch_schedules(self, total_steps: int | None) -> None:
         """The limits, or the data's length, may have changed since the schedulers were made."""
+        before = self._scheduled_for
         for each in self.by_name.values():
             if isinstance(each.scheduler, Schedule):
                 each.scheduler.stretch_to(total_steps)
             elif before and (total_steps or 0) > before and each.ends_at(before):
                 raise ConfigError(
                     f"The scheduler was made for {before} updates, and the run now has "
-                    f"{total_steps}. Build a new trainer with the new limit, which will resume."
+                    f"{total_steps}. Build a new trainer with a scheduler of that length, which "
+                    "will resume; if the data grows during the run, set max_steps."
                 )
 
     # An update
@@ -187,8 +177,10 @@ class Optimizers:
             each.note_rate()
 
     def step(self, closure: Callable[[], Tensor]) -> None:
+        self.is_half_applied = True
         for each in self._stepping:
             each.step(closure)
+        self.is_half_applied = False
 
     def advance_schedules(self) -> None:
         for each in self._stepping:
@@ -255,7 +247,7 @@ class Optimizers:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The way there and back rounds, so training's weights are put back from a copy."""
+        """Their `eval()` and `train()` round the weights, so those are restored from a copy."""
         if not self._is_training:
             yield
             return
@@ -275,6 +267,14 @@ class Optimizers:
 
     # State
 
+    def settings(self) -> dict[str, Any]:
+        """Their classes and hyperparameters as they were built, by names for a message."""
+        return {
+            f"{'optimizer' if name == ONLY else name}'s {key}": value
+            for name, each in self.by_name.items()
+            for key, value in each.settings().items()
+        }
+
     def state_dict(self, parameters: Named) -> dict[str, Any]:
         return {name: each.state_dict(parameters) for name, each in self.by_name.items()}
 
@@ -290,6 +290,7 @@ class Optimizers:
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Named) -> None:
         self.forget_training_weights()
+        self.is_half_applied, self.needs_check = False, True
         self._is_training = True  # as it may have been when the state was saved
         for name, each in self.by_name.items():
             each.load_state_dict(state[name], parameters)

@@ -16,6 +16,8 @@ _SMALLEST_SCALE = 2.0**-24
 
 
 class Precision:
+    """The dtype of autocast, and the loss scale."""
+
     def __init__(self, setting: str, device: torch.device) -> None:
         self.dtype = _DTYPES.get(setting)
         self._device = device

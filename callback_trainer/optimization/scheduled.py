@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._compat.torch_optim import inner_schedulers, mark_as_stepped, unobserved_step
 from ..checkpoint.errors import CheckpointError
 from .gradients import align_for_fused_kernels
 from .schedules import Schedule, follows_metric
-from .step_hooks import StepCount, unobserved_step
 
 Report = Callable[[str, str], None]
 Named = Mapping[str, nn.Parameter]
@@ -22,7 +22,18 @@ _KERNELS = ("fused", "foreach", "capturable")
 _OF_THIS_PROCESS = ("params", "param_names", *_KERNELS)
 
 
+class StepCount:
+    """A hook that counts optimizers' steps, whoever asked for them."""
+
+    count = 0
+
+    def __call__(self, *_: Any) -> None:
+        self.count += 1
+
+
 class ScheduledOptimizer:
+    """An optimizer and its scheduler, with the settings that this process built them with."""
+
     def __init__(self, optimizer: Optimizer, steps: StepCount, report: Report) -> None:
         self.scheduler: Any = None
         self.rate: float | Tensor | None = None
@@ -44,6 +55,7 @@ class ScheduledOptimizer:
     def note_as_built(self) -> None:
         """These settings are this process's own, and win over those of a checkpoint."""
         self._built_with = _hyperparameters(self.optimizer)
+        self._class_as_built = type(self.optimizer).__name__
         self._scheduler_as_built = self.scheduler
         self._scheduler_built_with = _settings_of(self.scheduler)
 
@@ -96,6 +108,16 @@ class ScheduledOptimizer:
         settings = self._scheduler_built_with
         lengths = [settings.get(key) for key in ("T_max", "total_steps", "total_iters")]
         return step in lengths
+
+    def settings(self) -> dict[str, Any]:
+        """As it was built."""
+        found = {
+            "class": self._class_as_built,
+            "scheduler": type(self._scheduler_as_built).__name__,
+        }
+        for key in self._built_with[0]:
+            found[key] = ", ".join(str(group.get(key)) for group in self._built_with)
+        return found | {f"scheduler's {k}": v for k, v in self._scheduler_built_with.items()}
 
     def state_dict(self, parameters: Named) -> dict[str, Any]:
         state, names = dict(self.optimizer.state_dict()), self._names(parameters)
@@ -240,7 +262,7 @@ class ScheduledOptimizer:
 
     def _apply_changes(self, before: list[dict[str, Any]]) -> None:
         """A hyperparameter that differs from the saved run's start replaces the restored one."""
-        schedulers = [self.scheduler, *getattr(self.scheduler, "_schedulers", ())]
+        schedulers = [self.scheduler, *inner_schedulers(self.scheduler)]
         changes = zip(self.optimizer.param_groups, before, self._built_with, strict=False)
         for index, (group, old, new) in enumerate(changes):
             group.update({k: v for k, v in new.items() if k != "lr" and old.get(k) != v})
@@ -257,7 +279,7 @@ class ScheduledOptimizer:
     def _start_new_schedule(self) -> None:
         for group, built in zip(self.optimizer.param_groups, self._built_with, strict=False):
             group["lr"] = built["lr"]
-        vars(self.optimizer)["_opt_called"] = True  # or torch warns of a step out of order
+        mark_as_stepped(self.optimizer)
         for _ in range(self._updates - max(0, getattr(self.scheduler, "last_epoch", 0))):
             self.advance_schedule()
 
@@ -283,6 +305,6 @@ def _settings_of(scheduler: Any) -> dict[str, Any]:
         for key, value in getattr(scheduler, "__dict__", {}).items()
         if type(value) in (int, float) and not key.startswith("_") and key != "last_epoch"
     }
-    for index, inner in enumerate(getattr(scheduler, "_schedulers", ())):
+    for index, inner in enumerate(inner_schedulers(scheduler)):
         settings |= {f"{key} in part {index + 1}": v for key, v in _settings_of(inner).items()}
     return settings

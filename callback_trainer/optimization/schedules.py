@@ -11,6 +11,7 @@ from ..config.choices import is_changed, is_chosen
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 
+SCHEDULE_KEYS = ("scheduler", "warmup_steps", "warmup_ratio")
 _WSD_DECAY_SHARE = 0.1
 _DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,

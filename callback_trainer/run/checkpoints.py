@@ -1,14 +1,12 @@
 """A run's checkpoints: which of them to go on from, and which are in the way."""
 
-import contextlib
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint.errors import CheckpointError, DamagedCheckpoint
 from ..checkpoint.folders import looks_saved, own_manifest, saved_folders, set_aside, tidy
-from ..checkpoint.format import SHARED, holds_nan
+from ..checkpoint.format import holds_nan, read_shared
 from ..checkpoint.manifest import Manifest, verify
 
 Warn = Callable[[str], None]
@@ -41,8 +39,10 @@ def candidates_for(
         return [path for _, path in existing]
     if resume is not False:
         name = relative_to_run(Path(resume), run)
-        descendants = [path for _, path in existing if _shared(path).get("started_from") == name]
-        if descendants and _is_same_experiment(_shared(descendants[0])["config"], settings):
+        descendants = [
+            path for _, path in existing if read_shared(path).get("started_from") == name
+        ]
+        if descendants and _is_same_experiment(read_shared(descendants[0])["config"], settings):
             return descendants
         if Path(resume).resolve().is_relative_to(run.resolve()):
             return []
@@ -54,10 +54,12 @@ def candidates_for(
     return []
 
 
-def _shared(checkpoint: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((checkpoint / SHARED).read_bytes()))
-    return {}
+def newest_shared_state(run: Path) -> tuple[Path | None, dict[str, Any]]:
+    """The newest checkpoint whose state.json can be read, with what says whose run it is."""
+    for _, path in resumable_folders(run):
+        if shared := read_shared(path):
+            return path, {key: shared.get(key) for key in ("run_id", "identity")}
+    return None, {}
 
 
 def _is_same_experiment(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
@@ -112,6 +114,7 @@ def verify_checkpoint(path: Path) -> Manifest:
 
 def set_aside_later_saves(run: Path, step: int, warn: Warn) -> None:
     """They are damaged or belong to a history that has been left, and would pass for newest."""
-    for later_step, path in resumable_folders(run):
+    exports = [] if step else saved_folders(run, "export")  # of an earlier run that saved nothing
+    for later_step, path in [*resumable_folders(run), *exports]:
         if later_step > step:
             warn(f"{path} is later than this run's step {step}, and is now {set_aside(run, path)}.")

@@ -4,15 +4,13 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folders import saved_folders
 from ..config.errors import ConfigError
 from ..config.run_files import LOG
 from ..distributed.comm import OutOfStep, Ranks
-from ..distributed.launch import set_timeout
+from ..distributed.groups import set_timeout
 from .activity import Sampler
 from .checkpoints import Warn, candidates_for, choose_checkpoint
 from .console import Console
@@ -25,6 +23,8 @@ _LOOK_SECONDS = 0.25
 
 
 class RunFolder:
+    """The folder of a running `train()`, and the threads that watch its processes."""
+
     def __init__(
         self, path: Path, ranks: Ranks, console: Console, standing: Callable[[], Standing]
     ) -> None:
@@ -72,9 +72,6 @@ class RunFolder:
             lambda: choose_checkpoint(self._path, resume, self._redirected(), settings, warn),
         )
 
-    def has_export(self) -> bool:
-        return self._ranks.on_main("exports", lambda: bool(saved_folders(self._path, "export")))
-
     # train_result.json, which the main process writes
 
     def start_result(
@@ -91,10 +88,11 @@ class RunFolder:
         if self._result is not None:
             self._result.note_saved(path, kind)
 
-    def finish_result(self, status: str) -> None:
+    def finish_result(self, status: str, error: BaseException | None = None) -> None:
         self.final_status = status
         if self._result is not None:
-            self._result.finish(status)
+            failure = None if error is None else describe(error, self._ranks.rank)
+            self._result.finish(status, failure)
 
     # Failures
 
@@ -103,8 +101,7 @@ class RunFolder:
     ) -> contextlib.AbstractContextManager[None]:
         ranks = self._ranks
         if ranks.size > 1:
-            # The backends' own limit names no rank, so it is only there in case this one fails.
-            set_timeout(timedelta(minutes=timeout_minutes + 1), ranks)
+            set_timeout(timeout_minutes)
         elif stall_minutes is None:
             return contextlib.nullcontext()
         limits = 60 * (stall_minutes or math.inf), 60 * timeout_minutes
@@ -119,17 +116,21 @@ class RunFolder:
         self._next_look = time.monotonic() + _LOOK_SECONDS
         return self._relay.first() is not None
 
-    def agree_to_save(self, error: BaseException, can_save: bool) -> bool:
-        """Whether every rank can save. The first to fail fetches the others from where they are."""
+    def agree_to_save(self, error: BaseException, step: int | None) -> bool:
+        """Whether every rank can save the same step; `None` says that this one cannot.
+
+        The first rank to fail waits here, and the others' next collective brings them too.
+        """
         if self._ranks.size == 1:
-            return can_save
+            return step is not None
         self._first_failure(error)
+        own = -1 if step is None else step
         try:
-            some_cannot = self._ranks.any("a failure", not can_save)
+            (steps,) = self._ranks.tally("a failure", own)
         except OutOfStep:  # which the others have had too, and so they come
-            some_cannot = self._ranks.any("a failure", not can_save)
+            (steps,) = self._ranks.tally("a failure", own)
         self._watching.close()  # nobody is stuck, and the save may take longer than its patience
-        return not some_cannot
+        return steps.is_unanimous and step is not None
 
     def _first_failure(self, error: BaseException) -> Failure:
         own = describe(error, self._ranks.rank)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.errors import writing
+from ..checkpoint.errors import reading, writing
 from ..checkpoint.folders import set_aside
 from ..checkpoint.manifest import sync
 from ..metrics.history import History, Record, as_lines
 
 
 class Journal:
-    """Every process has the records. Only the main one attaches the file."""
+    """The log's records. Every process has them, and only the main one attaches the file."""
 
     def __init__(self, history: History, warn: Callable[[str], None]) -> None:
         self.history, self._warn = history, warn
@@ -21,7 +21,8 @@ class Journal:
         self._last_line = 0  # where it starts
         self._origin: Path | None = None
         """The file that the records in memory are from."""
-        self._postponed: tuple[Mapping[str, Any], Path | None] | None = None
+        self._postponed: tuple[Mapping[str, Any], Path, bytes] | None = None
+        self._run_has_ended = False
 
     def add(self, record: Record) -> None:
         before, merged = self.history.last(), self.history.add(record)
@@ -54,7 +55,7 @@ class Journal:
         earlier, last = self.history.lines_before_last(), self.history.last()
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            present = _read(path)
+            present = read_records(path)
             start = 0 if present.startswith(earlier) else present.rfind(earlier)
             if present and (start < 0 or not _is_same_file(self._origin, path)):
                 moved = set_aside(path.parent, path)
@@ -71,24 +72,28 @@ class Journal:
     def state_dict(self) -> Mapping[str, Any]:
         return self._postponed[0] if self._postponed else self.history.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], origin: Path | None) -> None:
-        """`origin` is the metrics file of the run that saved the state."""
-        lines = state["lines"].encode() if "lines" in state else _read(origin)
-        self.history.load_state_dict(state, lines)
+    def load_state_dict(self, state: Mapping[str, Any], origin: Path, lines: bytes) -> None:
+        """`origin` is the metrics file of the run that saved the state, and `lines` its content."""
+        if self._run_has_ended:
+            self._postponed = state, origin, lines
+            return
+        self.history.load_state_dict(state, state["lines"].encode() if "lines" in state else lines)
         self._file, self._origin, self._postponed = None, origin, None
 
-    def postpone_loading(self, state: Mapping[str, Any], origin: Path | None) -> None:
-        """The run has ended, and its records stay whole unless training goes on from that state."""
-        self._postponed = state, origin
+    def end_run(self) -> None:
+        """Its records stay whole after a later load, unless training goes on from there."""
+        self._run_has_ended = True
 
-    def load_postponed(self) -> None:
+    def begin_run(self) -> None:
+        self._run_has_ended = False
         if self._postponed is not None:
             self.load_state_dict(*self._postponed)
 
 
-def _read(path: Path | None) -> bytes:
-    with contextlib.suppress(OSError):
-        return b"" if path is None else path.read_bytes()
+def read_records(path: Path) -> bytes:
+    """A file that cannot be read must not pass for an empty one, which would be written anew."""
+    with reading(path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return path.read_bytes()
     return b""
 
 

@@ -4,6 +4,8 @@ from .console import Console
 
 
 class Notices:
+    """The console as a part sees it: only the main process prints."""
+
     def __init__(self, console: Console, is_main: bool) -> None:
         self._console, self._is_main = console, is_main
         self._given: set[str] = set()
@@ -11,6 +13,10 @@ class Notices:
     def say(self, message: str, level: str = "INFO") -> None:
         if self._is_main:
             self._console.say(message, level)
+
+    def say_routine(self, message: str) -> None:
+        """A line that `progress: false` keeps off the terminal."""
+        self._console.say(message, routine=True)
 
     def warn(self, message: str) -> None:
         self.say(message, "WARNING")

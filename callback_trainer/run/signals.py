@@ -13,6 +13,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = 0
+        self._had_ctrl_c = False
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
@@ -28,8 +29,9 @@ class Signals:
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT and self.received:
+        if number == signal.SIGINT and self._had_ctrl_c:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self._had_ctrl_c |= number == signal.SIGINT
         self.received = self.received or number
 
 

@@ -3,50 +3,29 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
-from ..core.wrapper import is_overridden
-
-_FIXED = (
-    *("batch_size", "gradient_accumulation_steps", "shuffle", "num_workers", "iterable_sharding"),
-    *("eval_batch_size", "drop_last", "no_decay", "warmup_ratio"),
-    *("shard_size", "tensor_parallel"),
-    *("optimizer", "fused_optimizer", "learning_rate", "weight_decay", "scheduler", "warmup_steps"),
-    *("seed", "device", "mixed_precision", "compile", "strategy", "hooks", "callbacks"),
-)
-"""The keys from which parts are built."""
 
 
 class Blueprint:
+    """The settings and the recipe's callbacks that a trainer was built with."""
+
     def __init__(self) -> None:
-        self.overridden: frozenset[str] = frozenset()
-        """The stages for which the class has methods of its own."""
         self.callbacks_of_recipe: list[Any] = []
-        self.total_steps: int | None = None
-        """As it was when the schedulers were made."""
+        self.is_built = False
+        """`Trainer.__init__` has made all parts."""
         self.is_complete = False
-        """The constructor has returned, a subclass's too, and post-init has fired."""
-        self.own_names: frozenset[str] = frozenset()
-        """Of the constructor's arguments, those that the class has an attribute for itself."""
+        """A subclass's constructor has returned too, and post-init has fired."""
         self._settings: dict[str, Any] = {}
 
-    def note_class(self, cls: type, methods: list[str]) -> None:
-        self.overridden = frozenset(name for name in methods if is_overridden(cls, name))
-
-    def note_callback_of_recipe(self, entry: Any) -> None:
-        self.callbacks_of_recipe.append(entry)
-
-    def note_schedulers(self, total_steps: int | None) -> None:
-        self.total_steps = total_steps
-
-    def note_settings(self, config: TrainerConfig, keys: tuple[str, ...] = _FIXED) -> None:
+    def fix(self, config: TrainerConfig, keys: Iterable[str]) -> None:
+        """Parts have been built from these keys."""
         self._settings |= {key: getattr(config, key) for key in keys}
 
-    def note_complete(self, attributes: Iterable[str]) -> None:
-        self.is_complete, self.own_names = True, frozenset(attributes)
-
-    def changed_key(self, config: TrainerConfig) -> str | None:
-        """A key that has another value by now, to no effect."""
+    def refuse_changes(self, config: TrainerConfig) -> None:
         for key, value in self._settings.items():
             if getattr(config, key) != value:
-                return key
-        return None
+                raise ConfigError(
+                    f"config.{key} was changed after the trainer was built, which has no effect. "
+                    "Change it in a pre-init callback, or build a new trainer."
+                )

@@ -1,8 +1,7 @@
 """Decorators that narrow when a trainer's callback fires."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ..core.errors import CallbackError
@@ -42,15 +41,8 @@ def _only_if(condition: Callable[[Trainer], bool], callback: F) -> F:
                 return condition(owner)
         raise CallbackError(f"{callback!r} is narrowed for a Trainer, but was not given one.")
 
+    @functools.wraps(callback)
     def narrowed(*args: Any, **kwargs: Any) -> Any:
         return callback(*args, **kwargs) if holds(args) else None
 
-    def narrowed_around(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from callback(*args, **kwargs) if holds(args) else _pass_through()
-
-    is_around = inspect.isgeneratorfunction(inspect.unwrap(callback))
-    return cast(F, functools.wraps(callback)(narrowed_around if is_around else narrowed))
-
-
-def _pass_through() -> Iterator[None]:
-    yield
+    return cast(F, narrowed)

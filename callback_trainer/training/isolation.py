@@ -1,4 +1,4 @@
-"""Stages beside training, which must leave its random numbers and its modules' modes alone."""
+"""Keeping logs, evaluations and saves from changing training's random numbers and modes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,17 +12,23 @@ from .model import Modes, modes_of, set_modes
 
 
 class _Held(NamedTuple):
+    """What one stage has found on entry."""
+
     generators: dict[str, Any]
     modes: Modes
 
 
-class Aside:
+class Isolation:
+    """Holds training's generators and modes while another stage runs, and puts them back."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._held: list[_Held] = []  # the first is training's own
+        self.at_epoch_start: dict[str, Any] | None = None
+        """The generators as pre-epoch found them, so that it draws the same if it fires again."""
 
     @contextlib.contextmanager
-    def stepping_aside(self, model: nn.Module) -> Iterator[None]:
+    def isolating(self, model: nn.Module) -> Iterator[None]:
         self._held.append(_Held(random_state(self._device), modes_of(model)))
         try:
             yield
@@ -30,6 +36,9 @@ class Aside:
             generators, modes = self._held.pop()
             set_modes(modes)
             set_random_state(generators, self._device)
+
+    def begin_epoch(self, has_callbacks: bool) -> None:
+        self.at_epoch_start = random_state(self._device) if has_callbacks else None
 
     def use_training_modes(self) -> None:
         """For a checkpoint, since a module's weights may depend on its mode."""

@@ -1,49 +1,80 @@
-"""Values that a subclass or a callback hands over: for the log, for metrics, for other ranks."""
+"""Log records: making them from what has happened, and writing them."""
 
-from collections.abc import Mapping
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from ..distributed import collectives
-from ..errors import TrainingError
+from ..distributed.comm import Ranks
+from ..distributed.launch import peak_memory_mb, wait_for_device
+from ..metrics.recorder import Recorder
 from ..metrics.records import plain_record
-from ..optimization.accumulator import Phase
-from .parts import Parts
+from ..run.console import Console
+from ..run.journal import Journal
+from ..run.notices import Notices
+from .state import TrainerState
 
 
-def write_record(parts: Parts, metrics: Mapping[str, Any]) -> None:
-    record = plain_record({"step": parts.state.global_step, **metrics})
-    parts.journal.add(record)
-    parts.console.show_record(record)
+class Logger:
+    """The numbers that wait for a record, the records so far, and the clock for throughput."""
 
+    def __init__(
+        self,
+        state: TrainerState,
+        console: Console,
+        notices: Notices,
+        ranks: Ranks,
+        device: torch.device,
+    ) -> None:
+        self._state, self._console, self._device = state, console, device
+        self.recorder = Recorder(ranks)
+        self.journal = Journal(state.history, notices.warn)
+        self.restart_clock()
 
-def record(parts: Parts, name: str, value: Any) -> None:
-    step = parts.accumulator.step
-    if step is None or parts.accumulator.phase in (Phase.FINAL, Phase.APPLIED):
-        parts.recorder.record(name, value, in_step=False, weight=None)
-    else:
-        weight = step.current_weight() if step.is_in_part else None
-        parts.recorder.record(name, value, in_step=True, weight=weight)
+    def write(self, metrics: Mapping[str, Any]) -> None:
+        """To the history, metrics.jsonl and the console."""
+        record = plain_record({"step": self._state.global_step, **metrics})
+        self.journal.add(record)
+        self._console.show_record(record)
 
+    def write_late_numbers(self) -> None:
+        """Those recorded after the latest update, which belong in that update's record."""
+        if numbers := self.recorder.take_late():
+            self.write(numbers)
 
-def collect(parts: Parts, values: Mapping[str, Any]) -> None:
-    scores = parts.recorder.scores
-    if scores is None or not scores.is_in_batch:
-        raise TrainingError(
-            "collect() keeps values for compute_metrics(), so call it in eval_step(). In a loss "
-            "that training uses too, call it only `if not self.training`."
-        )
-    for name, value in values.items():
-        scores.collect(name, value)
+    def take_record(self, rates: Mapping[str, float], epoch: int) -> dict[str, Any]:
+        """All that has happened since the last one."""
+        state, means = self._state, self.recorder.take_means()
+        record: dict[str, Any] = {"step": state.global_step}
+        if "loss" in means:
+            record |= {"loss": means.pop("loss"), **rates}
+        if state.grad_norm_on_device is not None:
+            record["grad_norm"] = state.grad_norm
+        samples = state.samples_seen - self._samples_before
+        record["samples_per_second"] = samples / max(self._seconds, 1e-9)
+        record["epoch"] = epoch
+        if (memory := peak_memory_mb(self._device)) is not None:
+            record["peak_memory_mb"] = round(memory)
+        if state.skipped_updates:
+            record["skipped_updates"] = state.skipped_updates
+        self.restart_clock()
+        return record | means
 
+    def restart_clock(self) -> None:
+        self._seconds, self._running_since = 0.0, time.perf_counter()
+        self._samples_before = self._state.samples_seen
 
-def all_gather(parts: Parts, tensor: Tensor, is_training: bool) -> Tensor:
-    if not isinstance(tensor, Tensor) or not tensor.dim():
-        raise TrainingError("all_gather() joins rows of a tensor. For other values, use gather().")
-    if parts.ranks.size == 1:
-        return tensor
-    if not is_training:
-        return collectives.all_gather_in_evaluation(tensor, parts.ranks)
-    accumulator = parts.accumulator
-    return collectives.all_gather(tensor, parts.ranks, lambda: accumulator.window.reference or 1.0)
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Throughput is that of training alone, without evaluations and saves."""
+        self._seconds += time.perf_counter() - self._running_since
+        yield
+        self._running_since = time.perf_counter()
+
+    def wait_for_queued_work(self) -> None:
+        """While the clock is stopped: what the device still has to do counts as training."""
+        start = time.perf_counter()
+        wait_for_device(self._device)
+        self._seconds += time.perf_counter() - start

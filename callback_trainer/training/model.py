@@ -4,13 +4,16 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..checkpoint.finite import not_finite
+from ..checkpoint.model_description import describe_model
 from ..checkpoint.model_state import ModelWeights, model_state
 from ..checkpoint.names import plain_name
 from ..data.batches import first_counted_label
 from ..distributed.comm import Ranks
+from ..export.exporter import Exporter
 
 Modes = list[tuple[nn.Module, bool]]
 Switches = dict[str, dict[str, bool]]
@@ -46,30 +49,32 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 class Model:
-    def __init__(self, module: nn.Module, ranks: Ranks, is_rebuilt: bool) -> None:
+    """A placed model, with its part of checkpoints and the modes that training gives it."""
+
+    def __init__(
+        self, module: nn.Module, description: dict[str, Any], ranks: Ranks, is_rebuilt: bool
+    ) -> None:
         self.module, self.unwrapped = module, unwrapped(module)
+        self.description = description
+        """What tells it from other models, as it was built."""
         self.weights = ModelWeights(self.unwrapped, ranks, is_rebuilt)
+        self.exporter = Exporter(self.unwrapped, ranks)
         self.first_label = first_counted_label(self.unwrapped)
         self.never_finite: frozenset[str] = frozenset()
         """Tensors such as masks, which hold infinities on purpose."""
-        self.scored: dict[str, Tensor] = {}
-        """The weights as the latest evaluation saw them, where those may not be training's."""
         self.is_placed = True
         """The strategy has made its parameters the same on all ranks."""
         self._training_modes = modes_of(module)
         self._at_start: Switches | None = None
-        """As this process built them, which wins over a checkpoint unless training changed it."""
+        """Modes and frozen parts as built. A checkpoint holds only what training has switched."""
         self._has_run = False
 
     def successor(self, module: nn.Module, ranks: Ranks) -> "Model":
-        model = Model(module, ranks, is_rebuilt=False)
+        model = Model(module, describe_model(module), ranks, is_rebuilt=False)
         model.is_placed = self.is_placed and {*module.parameters()} <= {*self.module.parameters()}
         if self._at_start is not None:
             model._note_start()
         return model
-
-    def wrap(self, module: nn.Module) -> None:
-        self.module = module
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return {plain_name(name): p for name, p in self.unwrapped.named_parameters()}
@@ -90,7 +95,7 @@ class Model:
         self._at_start = self._switches()
         self.never_finite = frozenset(not_finite(model_state(self.unwrapped)))
 
-    def note_run(self) -> None:
+    def keep_modes(self) -> None:
         """Training has begun or ended, so the present modes are training's."""
         self._has_run = True
         if self.unwrapped.training:
@@ -99,17 +104,15 @@ class Model:
     def is_finite(self) -> bool:
         return self.never_finite.issuperset(not_finite(model_state(self.unwrapped)))
 
-    def remember_as_scored(self) -> None:
+    def copy_of_weights(self) -> dict[str, Tensor]:
+        """All that training can change, on the host."""
         with in_training_mode(self.unwrapped):
-            self.scored = {
+            return {
                 name: tensor.detach().to("cpu", copy=True)
                 for name, tensor in model_state(self.unwrapped).items()
                 if isinstance(tensor, Tensor)
                 and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
             }
-
-    def set_scored(self, weights: dict[str, Tensor]) -> None:
-        self.scored = weights
 
     def _switches(self) -> Switches:
         modules = self.unwrapped.named_modules()
@@ -138,3 +141,26 @@ class Model:
                 parameter.requires_grad_(not parameter.requires_grad)
         modules = self.unwrapped.named_modules()
         set_modes([(module, wanted["training"][plain_name(name)]) for name, module in modules])
+
+
+class ModelSlot:
+    """The model in use, which a user can replace. Parts hold this, and so see the replacement."""
+
+    current: Model
+    """Absent until `create_model` has returned."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._earlier: Model | None = None
+
+    @property
+    def is_filled(self) -> bool:
+        return hasattr(self, "current")
+
+    def replace(self, module: nn.Module, device: torch.device) -> None:
+        """The one before is kept, since a callback may swap another in just to evaluate it."""
+        known = [m for m in (self.current, self._earlier) if m and m.unwrapped is unwrapped(module)]
+        model = known[0] if known else self.current.successor(module.to(device), self._ranks)
+        model.module = module
+        if model is not self.current:
+            self.current, self._earlier = model, self.current

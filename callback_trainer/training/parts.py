@@ -1,35 +1,42 @@
 """A trainer's parts, under one attribute so that a subclass's names cannot clash with them.
 
-Each part owns its state, and none refers to the trainer, which reference counting can free.
+Only `setup/` and `loop/` see all of them. Each part is handed what it needs here, and none
+refers to the trainer, which reference counting can therefore free.
 """
 
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
 from ..data.splits import Fetcher, Splits
 from ..distributed.comm import Ranks
 from ..distributed.strategy import choose_strategy
-from ..metrics.recorder import Recorder
 from ..optimization.accumulator import Accumulator
+from ..optimization.nonfinite import NonFiniteUpdates
 from ..optimization.optimizers import Optimizers
 from ..optimization.precision import Precision
+from ..optimization.unused import UnusedGradients
 from ..run.console import Console
-from ..run.journal import Journal
 from ..run.notices import Notices
+from .best_score import BestScore
 from .blueprint import Blueprint
-from .checkpointer.origin import Origin
-from .checkpointer.writer import Saver
-from .control import Control, Inbox
-from .isolation import Aside
-from .model import Model, unwrapped
+from .checkpointer import entries
+from .checkpointer.checkpointer import Checkpointer
+from .checkpointer.data_place import DataPlace
+from .checkpointer.identity import RunIdentity
+from .control import Control
+from .evaluator import Evaluator
+from .inbox import Inbox
+from .isolation import Isolation
+from .logger import Logger
+from .model import Model, ModelSlot
+from .overrides import Overrides
+from .run_length import RunLength
 from .state import TrainerState
-from .triggers import Agenda
+from .triggers import Triggers
 
 
 class Arguments(NamedTuple):
@@ -44,74 +51,91 @@ class Arguments(NamedTuple):
 
 
 class Parts:
-    model: Model
-    """Absent until `create_model` has returned."""
+    """The parts, wired to each other."""
 
     def __init__(
         self,
         config: TrainerConfig,
         arguments: Arguments,
+        overrides: Overrides,
         device: torch.device,
         ranks: Ranks,
         seed: int,
     ) -> None:
-        self.config, self.arguments, self.device, self.ranks = config, arguments, device, ranks
+        self.config, self.arguments, self.overrides = config, arguments, overrides
+        self.device, self.ranks = device, ranks
+        self.blueprint = Blueprint()
         self.console = Console(ranks.is_main, config.progress)
         self.notices = Notices(self.console, ranks.is_main)
-        self.state = TrainerState()
-        self.journal = Journal(self.state.history, self.notices.warn)
-        self.recorder = Recorder(ranks)
-        self.agenda = Agenda(config, self.state)
-        self.inbox = Inbox(Control(self.agenda), ranks)
-        self.data = Splits(seed, config.iterable_sharding, ranks, self.notices.warn)
+
+        self.state = state = TrainerState()
+        self.logger = Logger(state, self.console, self.notices, ranks, device)
+        self.recorder = self.logger.recorder
+        self.triggers = Triggers(config, state)
+        self.inbox = Inbox(Control(self.triggers), ranks)
+
+        self.data = data = Splits(seed, config.iterable_sharding, ranks, self.notices.warn)
         self.fetcher = Fetcher(device)
+        self.length = RunLength(config, state, data, ranks)
+
+        self.slot = slot = ModelSlot(ranks)
+        self.isolation = Isolation(device)
         self.precision = Precision(config.mixed_precision, device)
         self.strategy = choose_strategy(config, ranks, device, self.precision.dtype)
         self.accumulator = Accumulator(
             config.gradient_accumulation_steps, self.strategy, self.precision, ranks
         )
-        self.optimizers = Optimizers(self.notices.say)
-        self.aside = Aside(device)
-        self.saver = Saver(ranks)
-        self.origin = Origin()
-        self.blueprint = Blueprint()
+        self.optimizers = optimizers = Optimizers(self.notices.say)
+        self.nonfinite = NonFiniteUpdates(self.notices.warn)
+        self.unused_gradients = UnusedGradients()
 
-    def set_config(self, config: TrainerConfig) -> None:
-        self.config = config
+        self.evaluator = Evaluator(
+            state=state,
+            best=BestScore(config, state, data, optimizers, ranks, self.notices),
+            slot=slot,
+            optimizers=optimizers,
+            fetcher=self.fetcher,
+            recorder=self.recorder,
+            isolation=self.isolation,
+            precision=self.precision,
+            strategy=self.strategy,
+            ranks=ranks,
+        )
+        self.place = DataPlace(config, data, ranks, device)
+        self.identity = RunIdentity(config, slot, data, ranks)
+        self.checkpointer = self._make_checkpointer()
 
-    def set_model(self, module: nn.Module, is_rebuilt: bool) -> None:
-        self.model = Model(module, self.ranks, is_rebuilt)
-        self._other_model: Model | None = None
-
-    def replace_model(self, module: nn.Module) -> None:
-        """The one before is kept, since a callback may swap another in just to evaluate it."""
-        known = [
-            m for m in (self.model, self._other_model) if m and m.unwrapped is unwrapped(module)
+    def _make_checkpointer(self) -> Checkpointer:
+        """A checkpoint is these parts' states, which are restored in this order."""
+        stateful = [
+            self.identity,
+            self.place,
+            entries.Plain("progress", self.state),
+            entries.Plain("length", self.length),
+            entries.Plain("unlogged", self.recorder),
+            entries.Plain("agenda", self.triggers),
+            entries.HistoryEntry(self.logger.journal),
+            entries.ModelEntry(self.slot, self.device),
+            entries.OptimizerEntry(self.optimizers, self.slot, self.device),
+            entries.Plain("loss_scale", self.precision),
+            entries.ScoresEntry(self.evaluator.best, self.slot, self.device),
         ]
-        model = known[0] if known else self.model.successor(module.to(self.device), self.ranks)
-        model.wrap(module)
-        if model is not self.model:
-            self.model, self._other_model = model, self.model
-            self.optimizers.note_change()
+        return Checkpointer(
+            stateful,
+            entries.RandomEntry(self.isolation, self.slot, self.data, self.ranks),
+            config=self.config,
+            state=self.state,
+            triggers=self.triggers,
+            slot=self.slot,
+            ranks=self.ranks,
+            device=self.device,
+            notices=self.notices,
+        )
 
-    def check_for_training(self) -> None:
-        if self.ranks.size > 1 and not self.model.is_placed:
-            raise ConfigError(
-                "trainer.model was replaced, and the processes would train different models. "
-                "Return it from create_model(), or from a post-create-model callback."
-            )
-        self.optimizers.check(self.model.unwrapped)
+    @property
+    def model(self) -> Model:
+        return self.slot.current
 
     @property
     def run_folder(self) -> Path:
-        assert self.config.output_dir is not None
-        return self.config.output_dir
-
-    def steps_per_epoch(self) -> int | None:
-        batches = self.data.train.batches_per_epoch() if self.data.train else None
-        return batches and math.ceil(batches / (self.accumulator.size * self.ranks.data_size))
-
-    def total_steps(self) -> int | None:
-        epochs, per_epoch = self.config.epoch_limit, self.steps_per_epoch()
-        limits = (self.config.max_steps, epochs and per_epoch and epochs * per_epoch)
-        return min(filter(None, limits), default=None)
+        return self.checkpointer.run_folder

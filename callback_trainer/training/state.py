@@ -17,6 +17,7 @@ _SAVED = (
     "epoch_start_step",
     "best_metric",
     "best_step",
+    "scores_since",
 )
 
 
@@ -31,7 +32,7 @@ class TrainerState:
     samples_seen: int = 0
     """Examples taken for training, over all processes."""
     skipped_updates: int = 0
-    """Updates left out because of a `Skip`, an fp16 overflow or a window without weight."""
+    """Updates left out for a `Skip`, gradients that are not finite or a window without weight."""
     epoch_start_step: int = 0
     """`global_step` as it was when the current epoch began."""
     log_history: list[dict[str, Any]] = field(default_factory=list, repr=False)
@@ -46,6 +47,8 @@ class TrainerState:
     """`grad_norm` as a tensor, which can be used without waiting for the device."""
     eval_set: str | None = field(default=None, repr=False, compare=False)
     """The name of the set that is being scored, if `eval_data` is a dict."""
+    scores_since: int = field(default=0, repr=False)
+    """The step at which the evaluation data last changed. Earlier scores do not compare."""
 
     @property
     def grad_norm(self) -> float | None:
@@ -77,21 +80,6 @@ class TrainerState:
 
     def count_epoch(self) -> None:
         self.epoch, self.epoch_start_step = self.epoch + 1, self.global_step
-
-    def note_gradient_norm(self, norm: torch.Tensor) -> None:
-        self.grad_norm_on_device = norm
-
-    def note_eval_set(self, name: str | None) -> None:
-        self.eval_set = name
-
-    def note_best(self, score: float) -> None:
-        self.best_metric, self.best_step = score, self.global_step
-
-    def note_best_checkpoint(self, path: Path | None) -> None:
-        self.best_checkpoint = path
-
-    def forget_best(self) -> None:
-        self.best_metric = self.best_step = None
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, as a checkpoint holds them."""

@@ -1,7 +1,7 @@
 """`Trainer`: every stage is a method, and every method fires callbacks.
 
 The bookkeeping that must hold whatever a subclass or a callback does (weights of batches,
-agreement between processes, random numbers) is in guards.py, around these methods.
+agreement between processes, random numbers) is in loop/guards.py, around these methods.
 """
 
 from __future__ import annotations
@@ -17,25 +17,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from ..checkpoint.manifest import Manifest
 from ..config.registry import adapt_callback, register_trainer
 from ..config.schema import TrainerConfig
 from ..core.mixin import CallbackMixin
 from ..core.stage import Guard
 from ..core.wrapper import callback_wrapper
 from ..data.loaders import make_loader
+from ..distributed.kernels import settle_kernels
+from ..metrics.best import Criterion
 from ..optimization.factories import make_optimizer
 from ..optimization.schedules import make_scheduler
-from . import evaluator, logger
-from .checkpointer import checkpointer, entries
 from .control import Control
 from .defaults import check_loss, default_weight, model_loss, model_output
 from .loop import guards, recompute, update
-from .loop.run import Session
-from .loop.step import splittable
+from .loop.run import Run
+from .loop.step import all_gather, record, splittable
 from .model import unwrapped
 from .parts import Arguments, Parts
 from .setup import assignments, build
 from .setup.recipe import dump_recipe
+from .stages import overrides_of
 from .state import TrainerState
 
 T = TypeVar("T")
@@ -79,7 +81,7 @@ class Trainer(CallbackMixin):
     world_size: int
     """The number of processes."""
     _loop_parts: Parts
-    _loop_session: Session | None = None
+    _loop_session: Run | None = None
 
     def __init__(
         self,
@@ -98,8 +100,7 @@ class Trainer(CallbackMixin):
         self.model = build.place_model(self, self.create_model())
         self.train_dataloader = build.loader_for(self, self.create_data("train"), "train")
         self.eval_dataloader = build.loader_for(self, self.create_data("eval"), "eval")
-        self.optimizer = build.checked_optimizer(self, self.create_optimizer())
-        self.scheduler = self.create_scheduler()
+        build.build_optimizers(self)
         build.finish(self)
 
     # The loop
@@ -111,6 +112,13 @@ class Trainer(CallbackMixin):
             while loop.has_another_epoch():
                 self.epoch()
         return self.state
+
+    def resume(self) -> None:
+        """In an override of `train`: resume now, so that the counters and weights are the run's.
+
+        Otherwise the first of `super().train()`, `epoch()`, `iter_batches()` and `step()` does.
+        """
+        guards.running_loop(self)
 
     @callback_wrapper
     def epoch(self) -> None:
@@ -165,7 +173,7 @@ class Trainer(CallbackMixin):
     def model_calls_per_batch(self) -> int | None:
         """How often `loss` calls the model, if that is the same for every batch on every process.
 
-        The processes of a sharded model then meet less. It counts only on the class that defines
+        A sharded model then needs fewer collectives. It counts only on the class that defines
         `loss`, or on a subclass of that.
         """
         return 1
@@ -182,7 +190,10 @@ class Trainer(CallbackMixin):
 
         For a dict of sets, the names are `eval_<set>_<name>`.
         """
-        return evaluator.evaluate(self, build.evaluation_sources(self, data))
+        parts, sources = self._loop_parts, build.evaluation_sources(self, data)
+        is_due = self.control.serving == "evaluate"
+        interrupted = parts.inbox.interrupts_evaluation if is_due else None
+        return parts.evaluator.evaluate(self, sources, overrides_of(self), interrupted)
 
     @callback_wrapper
     def eval_step(self, batch: Any) -> dict[str, Any]:
@@ -191,18 +202,25 @@ class Trainer(CallbackMixin):
 
     def collect(self, /, **values: Any) -> None:
         """In `eval_step`: keep tensors or lists with an item per example, for `compute_metrics`."""
-        logger.collect(self._loop_parts, values)
+        self._loop_parts.evaluator.collect(values)
 
     @callback_wrapper
     def compute_metrics(self, collected: dict[str, Any]) -> dict[str, Any]:
         """Metrics of a whole set, from what all processes have collected, in the data's order."""
         return {}
 
+    def criterion(
+        self, metric: str | None = None, greater_is_better: bool | None = None
+    ) -> Criterion:
+        """A metric with its direction, by the trainer's rule. By default, `metric_for_best`."""
+        return self._loop_parts.evaluator.best.criterion(metric, greater_is_better)
+
     @callback_wrapper
     def predict(self, data: Any) -> Any:
         """The outputs of `predict_step` for all of `data`, joined in order, on every process."""
         guards.honour_resume(self)
-        return evaluator.predict(self, build.prediction_source(self, data))
+        parts, source = self._loop_parts, build.prediction_source(self, data)
+        return parts.evaluator.predict(self, source, parts.console.counting)
 
     @callback_wrapper
     def predict_step(self, batch: Any) -> Any:
@@ -212,12 +230,12 @@ class Trainer(CallbackMixin):
     @callback_wrapper
     def log(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Write one record to the history, metrics.jsonl and the console."""
-        logger.write_record(self._loop_parts, metrics)
+        self._loop_parts.logger.write(metrics)
         return metrics
 
     def record(self, name: str, value: Any) -> None:
         """Add a number to this step's log record or evaluation, which shows its weighted mean."""
-        logger.record(self._loop_parts, name, value)
+        record(self._loop_parts, name, value)
 
     def report(self, message: str, level: str = "INFO", *, any_rank: bool = False) -> None:
         """Print a line above the progress bar and in train.log; by default, from rank 0 alone."""
@@ -234,44 +252,56 @@ class Trainer(CallbackMixin):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every process's rows of `tensor`, joined by rank. Gradients flow back to each."""
-        return logger.all_gather(self._loop_parts, tensor, self.training)
+        return all_gather(self._loop_parts, tensor, self.training)
 
     # Saving and loading
 
     @callback_wrapper
     def save(self, destination: Path | None = None) -> Path:
         """Write a checkpoint: all that resuming needs."""
-        return checkpointer.save(self, "checkpoint", destination)
+        return self._loop_parts.checkpointer.save(self, "checkpoint", destination)
 
     @callback_wrapper
     def snapshot(self, destination: Path | None = None) -> Path:
         """Write a checkpoint of which only the newest is kept."""
-        return checkpointer.save(self, "snapshot", destination)
+        return self._loop_parts.checkpointer.save(self, "snapshot", destination)
 
     @callback_wrapper
     def export(self, destination: Path | None = None) -> Path:
         """Write the weights for use elsewhere."""
-        return checkpointer.export(self, destination)
+        parts = self._loop_parts
+
+        def write(path: Path, label: Manifest) -> None:
+            loader, dtype = self.train_dataloader, parts.config.export_dtype
+            parts.model.exporter.write(path, label, self.tokenizer, loader, dtype)
+
+        return parts.checkpointer.export(self, destination, write)
 
     @callback_wrapper
     def commit(self, path: Path, step: int, kind: str) -> Path:
         """`path` is now durable: record it, and remove the folders that it outdates."""
-        checkpointer.remove_outdated(self._loop_parts, Path(path), step, kind)
+        self._loop_parts.checkpointer.remove_outdated(Path(path), step, kind)
         return path
 
     @callback_wrapper
     def load(self, path: Path) -> None:
         """Restore a checkpoint or a snapshot. Between updates, this takes the whole run back."""
-        entries.load(self, Path(path))
+        self._loop_parts.checkpointer.load(self, Path(path).absolute())
 
     @callback_wrapper
     def load_weights(self, path: Path) -> None:
         """Take the weights of a checkpoint or an export, and nothing else."""
-        entries.load_weights(self, Path(path))
+        guards.refuse_wrong_moment(self, "load_weights")
+        self._loop_parts.checkpointer.load_weights(self, Path(path).expanduser().absolute())
+        self._loop_parts.optimizers.forget_training_weights()
+
+    def check_same_run(self, checkpoint: str | os.PathLike[str]) -> None:
+        """Refuse a checkpoint of another model, data or seed. All processes must call this."""
+        self._loop_parts.identity.check_folder(Path(checkpoint))
 
     def finish_saving(self) -> None:
         """Wait for a save in the background, and commit it. All processes must call this."""
-        checkpointer.finish(self)
+        self._loop_parts.checkpointer.finish(self)
 
     def state_dict(self) -> dict[str, Any]:
         """A subclass's own state, saved in checkpoints for each process."""
@@ -298,6 +328,16 @@ class Trainer(CallbackMixin):
     def init_weights(self, model: nn.Module) -> None:
         """For a model from the meta device: give it values, now that it is placed and sharded."""
 
+    def place_frozen(self, model: nn.Module) -> nn.Module:
+        """Freeze a second model, such as a teacher, and place or shard it like `model`.
+
+        It is never trained or saved. All processes must call this, once `model` is placed.
+        """
+        model.requires_grad_(False).eval()
+        self._loop_parts.strategy.place_frozen(model)
+        settle_kernels(model, self._loop_parts.notices.warn_once)
+        return model
+
     @callback_wrapper
     def create_data(self, split: str) -> Any:
         """The data for "train" or "eval", or `None`. That for "eval" may be a dict of sets."""
@@ -314,18 +354,15 @@ class Trainer(CallbackMixin):
     @callback_wrapper
     def create_optimizer(self) -> Any:
         """An optimizer, or a dict of them by name."""
-        return make_optimizer(
-            self._loop_parts.arguments.optimizer, self.unwrapped_model, self.config
-        )
+        parts = self._loop_parts
+        return make_optimizer(parts.arguments.optimizer, self.unwrapped_model, parts.config)
 
     @callback_wrapper
     def create_scheduler(self) -> Any:
         """A scheduler, a dict of them with the optimizers' names, or `None`."""
-        given, optimizers = (
-            self._loop_parts.arguments.scheduler,
-            self._loop_parts.optimizers.as_given(),
-        )
-        return make_scheduler(given, optimizers, self.config, self._loop_parts.total_steps())
+        parts = self._loop_parts
+        given, optimizers = parts.arguments.scheduler, parts.optimizers.as_given()
+        return make_scheduler(given, optimizers, parts.config, self.total_steps)
 
     # Where the run is
 
@@ -352,12 +389,12 @@ class Trainer(CallbackMixin):
     @property
     def total_steps(self) -> int | None:
         """The updates that the limits allow, if the data's length tells."""
-        return self._loop_parts.total_steps()
+        return self._loop_parts.length.total_steps()
 
     @property
     def steps_per_epoch(self) -> int | None:
         """The updates in one epoch, if the data's length tells."""
-        return self._loop_parts.steps_per_epoch()
+        return self._loop_parts.length.steps_per_epoch()
 
     @property
     def closes_window(self) -> bool:
@@ -408,6 +445,14 @@ class Trainer(CallbackMixin):
     def dump_config(self, path: str | os.PathLike[str] | None = None) -> str:
         """The recipe of this trainer as YAML, also written to `path` if that is given."""
         return dump_recipe(self, None if path is None else Path(path))
+
+    def describe_callbacks(self) -> str:
+        """A table of every event's callbacks, and the fast paths that they and overrides cost."""
+        table = super().describe_callbacks()
+        if not hasattr(self, "_loop_parts"):
+            return table
+        costs = overrides_of(self).costs(self.world_size > 1, self.model_is_sharded)
+        return f"{table}\nTo serve callbacks and overrides, {'; '.join(costs)}." if costs else table
 
     def __call__(self) -> TrainerState:
         return self.train()

@@ -15,12 +15,14 @@ INTERVALS = {
     "save": "save_every",
     "snapshot": "snapshot_every",
 }
-"""The actions, in the order in which they are served, with their keys in the config."""
+"""The stages that run at an interval, in the order in which they run, with their keys."""
 SAVES = frozenset({"save", "snapshot"})
 ENDINGS = frozenset({"stop", "pause"})
 
 
 class Epoch(enum.Enum):
+    """How far the current epoch has come."""
+
     NOT_BEGUN = "not begun"
     OPEN = "open"
     OVER = "over"
@@ -29,21 +31,25 @@ class Epoch(enum.Enum):
     """post-epoch fires, and the saves follow."""
 
 
-class Agenda:
-    """It is the same on every rank, since it hears only of what all of them have agreed on."""
+class Triggers:
+    """Decides which stages are due after an update, and calls none of them.
+
+    It is the same on every rank, since it hears only of what all of them have agreed on.
+    """
 
     def __init__(self, config: TrainerConfig, state: TrainerState) -> None:
-        self._config, self._state, self.can_evaluate = config, state, False
+        self._config, self._state = config, state
+        self.can_evaluate = False
+        self.is_starting = False
+        """The body of `train` has begun, and the run has not resumed yet."""
         self.is_running = False
         self.epoch = Epoch.NOT_BEGUN
         self.serving: str | None = None
+        """The stage that the loop has called, and that has not returned yet."""
         self.has_trained = False
-        """A window has closed for which the end of the run has not been served."""
+        """Training has advanced since the final log, evaluation and save last ran."""
         self._wanted: set[str] = set()
         self._done: set[str] = set()  # since the latest update
-
-    def configure(self, config: TrainerConfig, can_evaluate: bool) -> None:
-        self._config, self.can_evaluate = config, can_evaluate
 
     # What happened
 
@@ -51,11 +57,11 @@ class Agenda:
         self.is_running = True
 
     def end_run(self) -> None:
-        """What is unserved, after an error or a signal, stays for the next run."""
-        self.is_running = False
+        """What is still due, after an error or a signal, stays for the next run."""
+        self.is_starting = self.is_running = False
         self._wanted.discard("pause")
 
-    def forget_served_run(self) -> None:
+    def clear(self) -> None:
         self.has_trained, self._wanted, self._done = False, set(), set()
 
     def begin_epoch(self) -> None:
@@ -76,6 +82,11 @@ class Agenda:
 
     def note_epoch_counted(self) -> None:
         self.epoch = Epoch.COUNTED
+
+    def note_steps_by_hand(self) -> None:
+        """They have no place in the data to resume from, so an export keeps their result."""
+        self._wanted.add("export")
+        self._wanted.update(a for a in ("log", "evaluate") if self._is_set(a))
 
     def request(self, requests: Iterable[str]) -> None:
         self._wanted.update(requests)
@@ -142,6 +153,9 @@ class Agenda:
         delayed = self._state.global_step < self._config.eval_delay
         return action != "evaluate" or (self.can_evaluate and not delayed)
 
+    def _is_set(self, action: str) -> bool:
+        return bool(getattr(self._config, INTERVALS[action])) and self._is_allowed(action)
+
     def due(self) -> list[str]:
         """The actions that are still to be served for the latest update, in order."""
         config, wanted = self._config, set(self._wanted)
@@ -149,7 +163,7 @@ class Agenda:
         if self.epoch in (Epoch.OVER, Epoch.COUNTED):
             wanted.update(action for action, every in intervals.items() if every == "epoch")
         if self.has_trained and ("stop" in wanted or self.is_at_limit()):
-            wanted.update(action for action in ("log", "evaluate") if intervals.get(action))
+            wanted.update(action for action in ("log", "evaluate") if self._is_set(action))
             if (config.export_every or config.export_at_end) and not self._exports_the_best():
                 wanted.add("export")
             if config.save_at_end:

@@ -155,12 +155,15 @@ def test_mistakes_with_names(answer, parts, message):
         cls(config(), model=net(), train_data=points(), optimizer=two_optimizers, **parts).train()
 
 
-def test_a_parameter_without_an_optimizer_is_reported_once(capsys):
+def test_a_parameter_without_an_optimizer_is_refused():
     def head_only(model):
         return SGD(model[3].parameters())
 
-    Regression(config(epochs=2), model=net(), train_data=points(), optimizer=head_only).train()
-    assert capsys.readouterr().err.count("No optimizer has 0.weight, 0.bias") == 1
+    trainer = Regression(config(), model=net(), train_data=points(), optimizer=head_only)
+    with pytest.raises(TrainingError, match=r"No optimizer has 0.weight, 0.bias.*requires_grad_"):
+        trainer.train()
+    trainer.model[0].requires_grad_(False)
+    assert trainer.train().global_step == 3
 
 
 def sharpness_aware_step(model, gradients_again, step):
@@ -316,9 +319,9 @@ def test_an_optimizer_with_modes_that_is_assigned_later_hears_train():
     assert trainer.model.w.item() == -3
 
 
-def test_the_choice_of_optimizers_can_be_set_on_an_instance():
+def test_the_choice_of_optimizers_can_be_made_by_a_callback():
     trainer = in_turns(cls=Regression)
-    trainer.active_optimizers = lambda: ["head"]
+    trainer.add_callback("post-active-optimizers", lambda trainer, names: ["head"])
     trainer.train()
     assert torch.equal(trainer.model[0].weight, net()[0].weight)
     assert not torch.equal(trainer.model[3].weight, net()[3].weight)
@@ -380,7 +383,7 @@ def test_warmup_ratio_and_wsd():
 
 
 @pytest.mark.parametrize(
-    "schedule", [CosineAnnealingLR, lambda optimizer, steps: OneCycleLR(optimizer, 1, steps)]
+    "schedule", [CosineAnnealingLR, lambda optimizer, steps: OneCycleLR(optimizer, 0.1, steps)]
 )
 def test_a_torch_schedule_follows_a_raised_limit_or_says_that_it_cannot(schedule):
     class Scheduled(Linear):

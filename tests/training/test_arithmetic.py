@@ -352,7 +352,8 @@ def test_a_model_that_arrives_in_eval_mode_trains_but_for_what_a_callback_freeze
     assert seen == [[False, True, True, True]]
 
 
-def test_no_value_is_read_back_between_logs(monkeypatch):
+@pytest.mark.parametrize("checks", [False, True])
+def test_between_logs_only_the_check_for_finite_gradients_reads_back(checks, monkeypatch):
     reads = []
     for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
         original = getattr(torch.Tensor, name)
@@ -363,11 +364,11 @@ def test_no_value_is_read_back_between_logs(monkeypatch):
 
         monkeypatch.setattr(torch.Tensor, name, spy)
     note = "post-loss", training_only(lambda t, loss: t.record("copy", loss))
-    trainer = regression(
-        note, batch_size=1, gradient_accumulation_steps=2, max_grad_norm=1, log_every=5
-    )
+    settings = {"batch_size": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 1}
+    trainer = regression(note, log_every=5, skip_nonfinite=checks, **settings)
     trainer.train()
-    assert set(reads) == {5, 10}
+    assert {5, 10} <= set(reads)
+    assert [step for step in reads if step % 5] == [1, 2, 3, 4, 6, 7, 8, 9] * checks
 
 
 @pytest.mark.parametrize(

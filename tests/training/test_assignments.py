@@ -1,4 +1,4 @@
-"""Whatever is set on a trainer after it was built works, or is reported."""
+"""Whatever is set on a trainer after it was built works, or is refused."""
 
 import copy
 import math
@@ -22,7 +22,13 @@ from support import (
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, StepLR
 
-from callback_trainer import CheckpointError, ConfigError, TrainerState, build_trainer
+from callback_trainer import (
+    CallbackError,
+    CheckpointError,
+    ConfigError,
+    TrainerState,
+    build_trainer,
+)
 
 
 def test_data_can_be_assigned_before_and_between_epochs():
@@ -37,16 +43,14 @@ def test_data_can_be_assigned_before_and_between_epochs():
         linear([1, 2], ("post-step", next_stage)).train()
 
 
-def test_a_constructor_may_keep_data_under_those_names_and_is_told_if_it_goes_unused(capsys):
+def test_data_that_a_constructor_assigns_is_used():
     class Keeping(Linear):
         def __init__(self, config, train_data, **parts):
             self.train_data = train_data
             super().__init__(config, model=Weight(), train_data=train_data)
-            self.train_data, self.eval_data = train_data, {"of my own": 1}
+            self.train_data, self.eval_data = train_data, floats([7])
 
-    assert linear([1], cls=Keeping).train().global_step == 1
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "sets self.eval_data in its constructor" in warning
+    assert linear([1], cls=Keeping).train().log_history[-1]["eval_loss"] == 7
 
 
 def test_an_optimizer_that_is_assigned_takes_over_the_schedule():
@@ -63,6 +67,7 @@ def test_a_run_whose_optimizer_was_replaced_resumes(event):
     def job(run, *callbacks):
         def replace(trainer):
             if trainer.state.epoch == 1:
+                trainer.model[0].requires_grad_(False)
                 trainer.optimizer = Adam(trainer.model[3].parameters(), lr=0.1, fused=True)
 
         settings = {"optimizer": "sgd", "scheduler": "cosine", "epochs": 3, "output_dir": run}
@@ -114,13 +119,21 @@ def test_a_scheduler_that_cannot_be_built_again_is_asked_for():
 
 
 @pytest.mark.parametrize("event", ["pre-epoch", "post-epoch"])
-def test_a_resume_says_if_data_that_was_assigned_has_not_come_back(event, capsys):
+def test_a_resume_is_refused_if_data_that_was_assigned_has_not_come_back(event):
     def choose(trainer):
-        trainer.train_data = floats([trainer.state.epoch] * 2)
+        trainer.train_data = floats([trainer.state.epoch, 10 * trainer.state.epoch])
 
-    for callbacks in ([at_step(3, ask("pause"))], []):
-        linear([0, 0], (event, choose), *callbacks, epochs=2, output_dir="run").train()
-    assert ("in every pre-epoch" in capsys.readouterr().err) == (event == "post-epoch")
+    def train(*callbacks):
+        trainer = linear([0, 0], (event, choose), *callbacks, epochs=2, output_dir="run")
+        trainer.train()
+        return trainer.model.w.item()
+
+    train(at_step(3, ask("pause")))
+    if event == "pre-epoch":
+        assert train() == pytest.approx(-1.1)
+    else:
+        with pytest.raises(CheckpointError, match="in every pre-epoch"):
+            train()
 
 
 def test_another_model_can_be_swapped_in_for_evaluations():
@@ -142,16 +155,21 @@ def test_another_model_can_be_swapped_in_for_evaluations():
     assert torch.equal(job("paused"), job("whole")) and result("whole")["status"] == "finished"
 
 
-def test_what_the_loop_would_not_read_is_refused_or_reported(capsys):
-    trainer = linear([1])
-    with pytest.raises(ConfigError, match="cannot be replaced"):
-        trainer.state = TrainerState()
-    trainer.collate_fn, trainer.optimizers = torch.stack, {}
-    printed = capsys.readouterr().err
-    assert "Pass collate_fn=" in printed and "does not read trainer.optimizers" in printed
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("state", TrainerState(), "cannot be replaced"),
+        ("collate_fn", torch.stack, "Pass collate_fn="),
+        ("optimizers", {}, "assign a dict of all of them"),
+        ("eval_data", "a.csv", "Pass a dataset"),
+    ],
+)
+def test_what_the_loop_would_not_read_is_refused(name, value, message):
+    with pytest.raises(ConfigError, match=message):
+        setattr(linear([1]), name, value)
 
 
-def test_a_subclass_keeps_data_of_its_own_out_of_the_run():
+def test_a_subclass_that_declares_train_data_trains_on_what_it_assigns():
     class Keeping(Linear):
         train_data = None
 
@@ -160,7 +178,7 @@ def test_a_subclass_keeps_data_of_its_own_out_of_the_run():
 
     trainer = linear([1], cls=Keeping, learning_rate=1)
     trainer.train()
-    assert trainer.model.w.item() == -1
+    assert trainer.model.w.item() == -100
 
 
 def test_a_scheduler_of_ones_own_must_be_replaced_along_with_its_optimizer():
@@ -194,26 +212,25 @@ def test_a_model_that_is_assigned_needs_its_optimizer():
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("pre_step_callback", print, "no effect on an instance"),
-        ("post_log_callback", None, "no effect on an instance"),
+        ("pre_step_callback", print, "add_callback"),
+        ("post_log_callback", None, "add_callback"),
         ("pre_setp_callback", print, "Did you mean 'pre_step_callback'"),
-        ("post_step", print, "Did you mean 'post_step_callback'"),
+        ("loss", print, "hides the wrapped method loss"),
     ],
 )
-def test_a_callback_method_on_an_instance_is_reported_at_its_line(name, value, message):
+def test_a_callback_method_on_an_instance_is_refused(name, value, message):
     trainer = linear([1])
     trainer.post_process, trainer.done_callback, trainer.pre_step = print, print, 3
-    with pytest.warns(UserWarning, match=message) as caught:
+    with pytest.raises(CallbackError, match=message):
         setattr(trainer, name, value)
-    assert caught[0].filename == __file__
 
 
-def test_a_misspelt_callback_method_is_reported_in_the_constructor_too():
+def test_a_misspelt_callback_method_is_refused_in_the_constructor_too():
     class Misspelt(Linear):
         def post_init_callback(self):
             self.pre_setp_callback = print
 
-    with pytest.warns(UserWarning, match="pre_step_callback"):
+    with pytest.raises(CallbackError, match="pre_step_callback"):
         linear([1], cls=Misspelt)
 
 
@@ -235,25 +252,46 @@ def test_a_dumped_recipe_sets_every_default_and_still_goes_with_its_factory():
     assert trainer.optimizer.param_groups[0]["lr"] == 0.5
 
 
-def test_keys_that_an_override_leaves_unused_or_that_change_too_late_are_reported(capsys):
+def test_a_key_that_an_override_never_reads_is_refused():
     class Own(Linear):
         def create_optimizer(self):
-            return factory(self.model.parameters())
+            return torch.optim.SGD(self.model.parameters(), 10 * self.config.learning_rate)
 
         def create_scheduler(self):
             return None
 
-        def post_step_callback(self):
-            self.config.weight_decay = 0.3
-
-    linear([1], cls=Own, learning_rate=0.2, scheduler="cosine").train()
-    printed = capsys.readouterr().err
-    assert "sets learning_rate to 0.2" in printed and "sets scheduler to cosine" in printed
-    assert "config.weight_decay was changed after" in printed
+    assert linear([1], cls=Own, learning_rate=0.2).train().log_history[-1]["learning_rate"] == 2
+    for key, value in {"scheduler": "cosine", "warmup_steps": 2, "weight_decay": 0.1}.items():
+        with pytest.raises(ConfigError, match=f"sets {key} to {value}.*self.config.{key}"):
+            linear([1], cls=Own, **{key: value})
 
 
-def test_a_stage_that_is_hidden_on_an_instance_is_reported(capsys):
-    trainer = linear([1])
-    trainer.loss = trainer.model
-    assert trainer.train().global_step == 1
-    assert "hides the stage loss()" in capsys.readouterr().err
+def test_a_key_that_changes_during_the_run_is_refused():
+    change = at_step(2, lambda trainer: setattr(trainer.config, "weight_decay", 0.3))
+    trainer = linear(range(9), change, log_every=3)
+    with pytest.raises(ConfigError, match="config.weight_decay was changed after"):
+        trainer.train()
+    assert trainer.global_step == 3
+
+
+@pytest.mark.parametrize("stop", [None, 2, 5, 7])
+def test_a_schedule_stretches_when_the_data_grows(stop):
+    def grow(trainer):
+        trainer.train_data = floats([1] * (trainer.state.epoch + 1))
+
+    settings = {"epochs": 4, "scheduler": "linear", "learning_rate": 1, "log_every": 1}
+    for callbacks in ([at_step(stop, ask("pause"))], []):
+        state = linear([1], ("pre-epoch", grow), *callbacks, output_dir="run", **settings).train()
+    # The run's length as each epoch sees it: 4, 1 + 3 * 2, 3 + 2 * 3 and 6 + 4.
+    totals = [4, 7, 7, 9, 9, 9, 10, 10, 10, 10]
+    expected = [1 - step / total for step, total in enumerate(totals)]
+    assert [record["learning_rate"] for record in state.log_history] == pytest.approx(expected)
+
+
+def test_a_schedule_ends_with_the_run_after_a_resume_with_larger_batches():
+    settings = {"scheduler": "linear", "learning_rate": 1, "log_every": 1, "output_dir": "run"}
+    linear([1] * 12, at_step(8, ask("pause")), **settings).train()
+    state = linear([1] * 12, batch_size=2, **settings).train()
+    assert [record["learning_rate"] for record in state.log_history[8:]] == pytest.approx(
+        [0.2, 0.1]
+    )

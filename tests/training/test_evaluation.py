@@ -37,7 +37,6 @@ from callback_trainer import (
     Skip,
     TrainingError,
 )
-from callback_trainer.metrics.best import known_direction
 
 
 def with_methods(**methods):
@@ -132,10 +131,10 @@ def test_two_collections_need_names_of_their_own():
         scores(None)
 
 
-def test_compute_metrics_can_be_set_on_an_instance():
-    trainer = linear([1], cls=with_methods(eval_step=lambda self, batch: self.collect(x=batch)))
-    trainer.compute_metrics = lambda collected: {"sum": collected["x"].sum()}
-    assert trainer.evaluate(floats([2, 3])) == {"eval_sum": 5}
+def test_a_compute_metrics_that_is_never_called_is_refused():
+    trainer = linear([1], cls=with_methods(compute_metrics=lambda self, collected: {"sum": 1}))
+    with pytest.raises(TrainingError, match=r"never called.*self.collect\("):
+        trainer.evaluate(floats([2, 3]))
 
 
 def test_sets_have_names_and_any_data_can_be_scored():
@@ -179,23 +178,41 @@ def test_early_stopping_says_so_if_no_evaluation_counts(capsys):
 
 
 @pytest.mark.parametrize(
-    ("output", "loader", "message"),
+    "output",
     [
-        (lambda batch: batch.expand(3, -1), {}, "on the first axis"),
-        (lambda batch: [batch, batch, batch], {}, "as a tuple or a dict"),
-        (lambda batch: (batch, {"first": batch[:1]}), {}, "do not line up"),
-        (lambda batch: batch, {"shuffle": True}, "Pass the dataset itself"),
-        (lambda batch: batch, {"drop_last": True}, "Pass the dataset itself"),
-        (lambda batch: (batch, {"names": list("ab")}), {}, None),
+        lambda batch: batch.expand(3, -1),
+        lambda batch: [batch, batch, batch],
+        lambda batch: (batch, {"first": batch[:1]}),
     ],
 )
-def test_predictions_that_do_not_line_up_with_the_data_are_warned_of(
-    output, loader, message, capsys
-):
+def test_predictions_that_do_not_line_up_with_the_data_are_refused(output):
     trainer = linear([1], cls=with_methods(predict_step=lambda self, batch: output(batch)))
-    trainer.predict(torch.utils.data.DataLoader(floats(range(4)), 2, **loader))
-    printed = capsys.readouterr().err
-    assert message in printed if message else not printed
+    with pytest.raises(TrainingError, match="for a batch of 2 examples.*on the first axis"):
+        trainer.predict(torch.utils.data.DataLoader(floats(range(4)), 2))
+
+
+@pytest.mark.parametrize("loader", [{"shuffle": True}, {"drop_last": True}])
+def test_predictions_are_of_the_whole_dataset_in_its_order(loader):
+    trainer = linear([1], cls=with_methods(predict_step=lambda self, batch: batch))
+    data = torch.utils.data.DataLoader(floats(range(9)), 2, **loader)
+    assert trainer.predict(data).tolist() == list(range(9))
+
+
+def test_each_prediction_draws_anew_and_training_does_not_notice():
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return torch.rand(())
+
+    def draw(self, batch):
+        return batch, torch.rand(len(batch))
+
+    trainer = linear([1], cls=with_methods(predict_step=draw))
+    before = torch.get_rng_state()
+    drawn = torch.cat([torch.cat(trainer.predict(Noisy())) for _ in range(3)])
+    assert len(drawn.unique()) == 24 and torch.equal(torch.get_rng_state(), before)
 
 
 def test_predictions_are_in_order_from_the_averaged_model_in_eval_mode():
@@ -233,15 +250,19 @@ def test_predicting_draws_a_bar_on_a_terminal(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "greater"),
     [
-        *[(name, True) for name in ("auroc", "eval_accuracy", "macro_f1", "top5", "mAP")],
-        *[(name, False) for name in ("eval_loss", "dice_loss", "wer", "precision_error", "RMSE")],
-        *[(name, False) for name in ("loss_dice", "error_top1", "loss_reward")],
-        ("score", None),
-        ("kl_reward", None),
+        *[(name, True) for name in ("auroc", "eval_accuracy", "dev_f1", "mAP")],
+        *[(name, False) for name in ("eval_loss", "eval_dev_loss", "wer", "RMSE")],
+        *[(name, None) for name in ("score", "neg_log_loss", "kl_reward", "test_loss")],
     ],
 )
-def test_well_known_names_have_a_direction(name, greater):
-    assert known_direction(name, config()) is greater
+def test_only_a_whole_well_known_name_has_a_direction(name, greater):
+    trainer = linear([1], eval_data={"dev": floats([1])}, metric_for_best=name)
+    if greater is None:
+        with pytest.raises(ConfigError, match=f"higher or a lower {name}.*greater_is_better"):
+            trainer.train()
+        assert trainer.global_step == 0
+    else:
+        assert trainer.criterion().greater is greater
 
 
 def scored(name, *scores):
@@ -265,11 +286,7 @@ def test_one_direction_serves_the_best_early_stopping_and_plateaus():
     assert "higher auroc is better" in Path("run/train.log").read_text()
 
 
-def test_a_direction_that_is_a_guess_or_a_contradiction_is_named(capsys):
-    state = linear(
-        [1, 1], scored("style", 1, 2), eval_data=floats([1]), eval_every=1, metric_for_best="style"
-    ).train()
-    assert state.best_metric == 1 and "lower style is better" in capsys.readouterr().err
+def test_a_plateau_that_contradicts_the_metric_is_refused():
     with pytest.raises(ConfigError, match="mode='max'"):
         Linear(
             config(),
@@ -363,13 +380,12 @@ def test_load_weights_reads_a_language_models_export(tiny, callbacks):
     assert torch.equal(weights(fresh), weights(trained))
 
 
-def test_a_new_trainer_scores_the_checkpoint_that_resume_names_and_warns_of_others(capsys):
+def test_a_new_trainer_scores_the_checkpoint_that_resume_names():
     trained = regression(eval_data=points(), output_dir="run", save_at_end=True)
     trained.train()
     scorer = regression(eval_data=points(), resume="run/checkpoints/step-3")
     assert scorer.evaluate() == trained.evaluate()
-    assert regression(eval_data=points(), output_dir="run").evaluate() != trained.evaluate()
-    assert "uses the model as it was built" in capsys.readouterr().err
+    assert scorer.global_step == 3
 
 
 def test_no_seed_leaves_the_generators_alone_and_the_run_still_resumes():
@@ -392,8 +408,24 @@ def test_no_seed_leaves_the_generators_alone_and_the_run_still_resumes():
     assert begun + order(2, output_dir="run") == order(1)
 
 
-def test_a_second_fold_in_the_same_folder_is_warned_of(capsys):
-    for fold in ([1], [2]):
-        linear(fold, output_dir="run", save_at_end=True).train()
-    assert "Warning: This run has already finished" in capsys.readouterr().err
-    assert json.loads(Path("run/train_result.json").read_text())["global_step"] == 1
+def test_ending_with_the_best_is_refused_without_one():
+    settings = {"metric_for_best": "loss", "load_best_at_end": True}
+    with pytest.raises(TrainingError, match="no best checkpoint"):
+        linear([1], eval_data=floats([float("nan")]), **settings).train()
+    with pytest.raises(ConfigError, match="eval_every is off"):
+        linear([1], eval_data=floats([1]), eval_every=None, **settings).train()
+
+
+def test_a_last_export_that_failed_is_made_by_the_next_start():
+    def fail(trainer):
+        raise OSError
+
+    def job(*callbacks, epochs):
+        settings = {"metric_for_best": "loss", "load_best_at_end": True, "output_dir": "run"}
+        return linear([1], *callbacks, eval_data=floats([1]), epochs=epochs, **settings)
+
+    job(epochs=1).train()
+    with pytest.raises(OSError):
+        job(("pre-export", fail), epochs=3).train()
+    job(epochs=3).train()
+    assert json.loads(Path("run/train_result.json").read_text())["latest_export"]["step"] == 3

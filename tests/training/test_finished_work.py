@@ -28,7 +28,7 @@ from support import (
     steps_in,
 )
 
-from callback_trainer import CheckpointError
+from callback_trainer import CheckpointError, TrainingError
 from callback_trainer.checkpoint import dcp
 
 
@@ -97,7 +97,7 @@ def test_a_save_in_the_background_is_committed_after_an_error():
 def test_a_snapshot_comes_half_an_hour_after_the_last_save(settings, expected, monkeypatch):
     clock, seen = types.SimpleNamespace(now=0), []
     clock.monotonic = lambda: clock.now
-    monkeypatch.setattr("callback_trainer.training.control.time", clock)
+    monkeypatch.setattr("callback_trainer.training.inbox.time", clock)
     tick = "pre-step", lambda trainer: setattr(clock, "now", clock.now + 11 * 60)
     linear(range(10), tick, *recorder(seen, "snapshot"), **settings).train()
     assert [step for _, step in seen] == expected
@@ -105,11 +105,19 @@ def test_a_snapshot_comes_half_an_hour_after_the_last_save(settings, expected, m
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("async_save", [False, True])
-def test_a_state_that_is_not_finite_replaces_none_and_is_not_resumed(bad, async_save, capsys):
+def test_a_state_that_is_not_finite_replaces_none_and_is_not_resumed(bad, async_save):
     settings = {"output_dir": "run", "save_every": 1, "export_every": 1, "keep_last": 1}
-    linear([1, 2, bad, 4, 5], async_save=async_save, **settings).train()
-    assert (steps_in("run/checkpoints"), steps_in("run/exports")) == ([2, 5], [2, 5])
-    assert result("run")["status"] == "diverged" and "diverged" in capsys.readouterr().err
+    spoil = at_step(
+        2,
+        lambda trainer: setattr(trainer.model.w, "grad", trainer.model.w.grad * bad),
+        "pre-optimizer-step",
+    )
+    with pytest.raises(TrainingError, match="has diverged"):
+        linear(
+            [1, 2, 3, 4, 5], spoil, async_save=async_save, skip_nonfinite=False, **settings
+        ).train()
+    assert (steps_in("run/checkpoints"), steps_in("run/exports")) == ([2, 5], [2])
+    assert result("run")["status"] == "diverged"
     mended = linear([1, 2, 3, 4, 5], **settings)
     mended.train()
     assert (mended.model.w.item(), result("run")["status"]) == (pytest.approx(-1.5), "finished")
@@ -223,3 +231,29 @@ def test_a_checkpoint_without_its_run_resumes_with_its_last_record():
     shutil.rmtree("run")
     history = linear(range(4), resume="alone", log_every=1).train().log_history
     assert [record["step"] for record in history] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "state.json"])
+def test_a_failed_read_erases_nothing(name, monkeypatch):
+    settings = {"output_dir": "run", "log_every": 1, "save_at_end": True}
+    linear([1, 2], **settings).train()
+    read_bytes = Path.read_bytes
+
+    def fail(path):
+        if path.name == name:
+            raise OSError(5, "Input/output error")
+        return read_bytes(path)
+
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="Cannot read"):
+        patch.setattr(Path, "read_bytes", fail)
+        linear([1, 2], epochs=2, **settings).train()
+    linear([1, 2], epochs=2, **settings).train()
+    assert [record["step"] for record in records("run")] == [1, 2, 3, 4]
+
+
+def test_a_first_ctrl_c_does_not_abort_the_save_that_sigterm_asked_for():
+    term = "post-step", lambda trainer: signal.raise_signal(signal.SIGTERM)
+    ctrl_c = "pre-save", lambda trainer: signal.raise_signal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        linear([1, 2], term, ctrl_c, output_dir="run").train()
+    assert steps_in("run/checkpoints") == [1]

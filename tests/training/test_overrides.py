@@ -196,11 +196,54 @@ def test_a_backward_that_belongs_to_no_update_is_refused(event, message):
 
 
 @pytest.mark.parametrize("event", ["post-step", "post-log", "post-evaluate", "pre-epoch"])
-def test_gradients_made_between_updates_do_not_leak_into_the_next(event, capsys):
+def test_gradients_made_between_updates_are_refused_unless_they_are_cleared(event):
     saliency = event, lambda trainer: trainer.model(torch.full((1,), 100.0)).backward()
-    trainer = trained(Linear, saliency, values=[1, 2], eval_data=floats([1]), eval_every=1)
-    assert trainer.model.w.item() == -3
-    assert capsys.readouterr().err.count("Gradients were made between updates") == 1
+    clear = event, lambda trainer: trainer.model.zero_grad()
+    settings = {"values": [1, 2], "eval_data": floats([1]), "eval_every": 1}
+    with pytest.raises(TrainingError, match="made gradients between updates"):
+        trained(Linear, saliency, **settings)
+    assert trained(Linear, saliency, clear, **settings).model.w.item() == -3
+
+
+def test_a_step_can_clear_its_gradients_and_start_again_with_smaller_parts():
+    class Retrying(Linear):
+        def step(self, batch):
+            super().step(batch[:2])
+            self.optimizer.zero_grad()
+            for part in batch.split(1):
+                loss = super().step(part)
+            return loss
+
+    assert trained(Retrying, values=[1, 2, 3, 10], batch_size=4).model.w.item() == -4
+
+
+@pytest.mark.parametrize("steps_it", [False, True])
+def test_a_parameter_outside_the_model_is_refused_unless_the_program_steps_it(steps_it):
+    scale = torch.nn.Parameter(torch.ones(()))
+    own = torch.optim.SGD([scale], 0.1)
+    scaled = "post-loss", lambda trainer, loss: loss * scale
+    if steps_it:
+        trained(
+            Linear, scaled, ("post-step", lambda t: own.step() or own.zero_grad()), values=[1, 1]
+        )
+        assert scale.item() == pytest.approx(1.1)
+    else:
+        with pytest.raises(TrainingError, match=r"No optimizer has a parameter of shape \(\) outs"):
+            trained(Linear, scaled, values=[1])
+
+
+def test_the_lines_before_the_base_train_come_before_the_resume_however_it_is_reached():
+    class Initialising(Linear):
+        def train(self):
+            self.model.w.data.fill_(100.0)
+            return self.fit()
+
+        def fit(self):
+            return super().train()
+
+    for steps in (2, 5):
+        trainer = trained(Initialising, values=[1], max_steps=steps, output_dir="run", save_every=1)
+    assert trainer.model.w.item() == 95
 
 
 def test_an_epoch_may_call_backward_and_the_update_itself():
@@ -310,6 +353,7 @@ class Counted(Linear):
 
 class FromWhereItIs(Linear):
     def train(self):
+        self.resume()
         for epoch in range(self.state.epoch, self.config.epochs):
             assert epoch == self.state.epoch or self.global_step == 3  # paused
             self.epoch()
@@ -347,7 +391,7 @@ def test_an_override_of_train_that_returns_early_is_saved():
     assert (steps_in("run/checkpoints"), result("run")["status"]) == ([2], "stopped")
 
 
-def test_an_override_of_train_is_told_of_the_limit_and_of_batches_from_elsewhere(capsys):
+def test_an_override_of_train_is_told_of_the_limit_and_keeps_the_result_of_its_own_batches():
     class Twice(Linear):
         def train(self):
             self.epoch()
@@ -360,8 +404,10 @@ def test_an_override_of_train_is_told_of_the_limit_and_of_batches_from_elsewhere
 
     with pytest.raises(TrainingError, match="Set epochs or max_steps"):
         trained(Twice)
-    assert trained(Apart, values=[1, 2, 6], gradient_accumulation_steps=2).model.w.item() == -7.5
-    assert "without epoch() or iter_batches()" in capsys.readouterr().err
+    for _ in range(2):
+        apart = trained(Apart, values=[1, 2, 6], gradient_accumulation_steps=2, output_dir="run")
+        assert apart.model.w.item() == -7.5
+    assert steps_in("run/exports") == [records("run")[-1]["step"]] == [2]
 
 
 def test_lines_before_super_come_before_the_resume_and_it_can_be_called_twice():

@@ -38,6 +38,7 @@ def test_post_callbacks_replace_parts_before_anything_depends_on_them():
         ("post-create-data", lambda t, data, split: floats([2, 2]) if split == "train" else None),
         ("post-create-dataloader", lambda t, loader, dataset: DataLoader(dataset, 2)),
         ("post-create-optimizer", lambda t, _: torch.optim.SGD(t.model.parameters(), lr=1)),
+        learning_rate=1,
     )
     assert (trainer.train().global_step, replacement.w.item()) == (1, -2)
 
@@ -184,7 +185,11 @@ class Forgetful(Trainer):
         ({"scheduler": "linear"}, {"train_data": iter(points())}, "Set max_steps"),
         ({"eval_every": 2}, {}, "no eval_data"),
         ({"metric_for_best": "loss"}, {}, "no eval_data"),
-        ({"metric_for_best": "eval_los"}, {"eval_data": points()}, "'eval_loss'"),
+        (
+            {"metric_for_best": "eval_los", "greater_is_better": False},
+            {"eval_data": points()},
+            "'eval_loss'",
+        ),
         ({"greater_is_better": True}, {}, "metric_for_best"),
         ({"compile": "inducter"}, {}, "backend"),
         ({"mixed_precision": "fp16"}, {"model": net().half()}, "float32"),

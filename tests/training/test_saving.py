@@ -127,7 +127,7 @@ def test_async_save_copies_the_state_and_commits_later_on_the_training_thread(mo
     def let_it_finish(trainer):
         assert steps_in("run/checkpoints") == []
         release.set()
-        wait_for(lambda: not trainer._loop_parts.saver.is_writing())
+        wait_for(lambda: not trainer._loop_parts.checkpointer.writer.is_writing())
 
     regression(
         at_step(2, ask("save")),

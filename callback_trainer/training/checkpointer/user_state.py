@@ -1,23 +1,31 @@
-"""A checkpoint is the parts' states. docs/checkpoints.md describes the format."""
+"""The state that a subclass and the callbacks keep for themselves."""
 
 import collections
-import json
+import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import torch
 
 from ...checkpoint.errors import CheckpointError
-from ...checkpoint.format import Contents
-from ...checkpoint.serialization import Encoder
-from ...metrics.best import greater_is_better
-from ...optimization.optimizers import ONLY
-from ...run.checkpoints import relative_to_run
-from ..parts import Parts
-from ..stages import Stages
-from ..triggers import Epoch
+from ...checkpoint.format import Checkpoint
+from ...checkpoint.serialization import Encoder, tensor_keys
+from ...core.plan import Plan
+from ...distributed.dtensor import is_sharded
+from .entries import Captured, Entry
 
 
-def callback_objects(trainer: Stages) -> Iterator[tuple[str, Any]]:
+class StateOwner(Protocol):
+    """The trainer, as the holder of a state and of callbacks."""
+
+    _callback_plan: Plan
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def report(self, message: str, level: str = ...) -> None: ...
+
+
+def callback_objects(trainer: StateOwner) -> Iterator[tuple[str, Any]]:
     """For each registration, the name of its class and the object that has its state."""
     for registration in trainer._callback_plan.registrations:
         holder, named = registration.adapted, registration.given
@@ -29,7 +37,7 @@ def callback_objects(trainer: Stages) -> Iterator[tuple[str, Any]]:
             yield type(named).__name__, holder
 
 
-def state_holders(trainer: Stages) -> dict[str, Any]:
+def state_holders(trainer: StateOwner) -> dict[str, Any]:
     """Callbacks by class name and count within that class, so that another kind shifts no key."""
     found: dict[str, Any] = {}
     counts: collections.Counter[str] = collections.Counter()
@@ -46,91 +54,36 @@ def state_holders(trainer: Stages) -> dict[str, Any]:
     return found
 
 
-def _own_state(trainer: Stages) -> dict[str, Any]:
-    """What may differ between processes."""
-    parts = trainer._loop_parts
-    return {
-        "trainer": trainer.state_dict(),
-        "callbacks": {key: holder.state_dict() for key, holder in state_holders(trainer).items()},
-        "random": parts.aside.state_dict(),
-        "data": parts.data.train and parts.data.train.state_dict(),
-    }
+class UserEntry(Entry):
+    """The `state_dict` of the trainer and of each callback, for each process."""
 
+    def __init__(self, trainer: StateOwner, device: torch.device) -> None:
+        self._trainer, self._device = trainer, device
 
-def capture(trainer: Stages, best_checkpoint: Path | None, is_best: bool) -> Contents:
-    parts = trainer._loop_parts
-    parts.aside.use_training_modes()
-    shared = {
-        "world_size": parts.ranks.size,
-        "tensor_size": parts.ranks.tensor_size,
-        "config": comparable_config(parts),
-        "run": str(parts.run_folder.absolute()),
-        "started_from": parts.origin.started_from,
-        "seed": parts.data.seed,
-        "data_replaced_at": parts.data.replaced_at,
-        "progress": parts.state.state_dict(),
-        "best_checkpoint": best_checkpoint and relative_to_run(best_checkpoint, parts.run_folder),
-        "agenda": parts.agenda.state_dict(),
-        "history": parts.journal.state_dict(),
-        "unlogged": parts.recorder.state_dict(),
-        **parts.model.weights.capture(),
-        "switched": parts.model.state_dict(),
-        "scored": parts.model.scored if is_best else {},
-        "optimizers": parts.optimizers.state_dict(parts.model.named_parameters()),
-        "loss_scale": parts.precision.state_dict(),
-    }
-    return Contents.of(shared, _own_state(trainer), parts.ranks.rank)
+    def capture(self, is_best: bool) -> Captured:
+        holders = state_holders(self._trainer)
+        callbacks = {key: holder.state_dict() for key, holder in holders.items()}
+        return Captured(own={"trainer": self._trainer.state_dict(), "callbacks": callbacks})
 
+    def restore(self, checkpoint: Checkpoint) -> None:
+        trainer, saved = self._trainer, checkpoint.own["callbacks"]
+        self._restore(trainer, "trainer", checkpoint.own["trainer"], checkpoint)
+        ours = state_holders(trainer)
+        for key in sorted(saved.keys() - ours.keys()):
+            trainer.report(f"The checkpoint has state for {key}, which this run lacks.", "WARNING")
+        for key, callback in ours.items():
+            if key in saved:
+                self._restore(callback, f"callbacks/{key}", saved[key], checkpoint)
+            else:
+                message = f"The checkpoint has no state for {key}, so it starts afresh."
+                trainer.report(message, "WARNING")
 
-def check_storable(trainer: Stages) -> None:
-    """Fail now, not at the first save."""
-    parts = trainer._loop_parts
-    state = parts.model.weights.capture()
-    state["optimizers"] = parts.optimizers.state_dict(parts.model.named_parameters())
-
-    def encode() -> None:
-        for key, value in (state | _own_state(trainer)).items():
-            Encoder().encode(value, key)
-
-    parts.ranks.on_each("storable state", encode)
-
-
-def comparable_config(parts: Parts) -> dict[str, Any]:
-    config = parts.config
-    values = config.model_dump(mode="json", exclude={"output_dir", "resume"}, fallback=repr)
-    return values | {"greater_is_better": greater_is_better(config)}
-
-
-def upgraded(shared: dict[str, Any]) -> dict[str, Any]:
-    """The still encoded state.json of format version 1, as version 2 has it."""
-    if "agenda" in shared:
-        return shared
-    progress = shared["progress"]
-    records = json.loads(progress["log_history"])
-    latest = {key: value for record in records for key, value in record.items()}
-    epoch = Epoch.OPEN if progress["in_epoch"] else Epoch.NOT_BEGUN
-    optimizer = shared["optimizer"] | {
-        "updates": progress["global_step"],
-        "rate": progress["learning_rate"],
-        "groups_before_epoch": progress.get("groups_before_epoch"),
-        "replaced": False,
-        "scheduler_replaced": False,
-        "kernels": {},
-        "scheduler_built_with": {},
-    }
-    return shared | {
-        "run": None,
-        "started_from": None,
-        "data_replaced_at": None,
-        "seed": shared["config"]["seed"],
-        "best_checkpoint": progress["best_checkpoint"],
-        "agenda": {"epoch": epoch.value, "wanted": [], "done": []},
-        "history": {
-            "last": json.dumps(records[-1] if records else None),
-            "latest": json.dumps(latest),
-            "lines": "".join(f"{json.dumps(record)}\n" for record in records),
-        },
-        "unlogged": progress["unlogged"],
-        "scored": {},
-        "optimizers": {ONLY: optimizer},
-    }
+    def _restore(self, holder: Any, path: str, encoded: Any, checkpoint: Checkpoint) -> None:
+        """A tensor goes where the holder now keeps the one of that name, and is sharded alike."""
+        current = Encoder()
+        current.encode(holder.state_dict(), path)
+        saved = {re.sub(r"^rank-\d+/", "", key): key for key in tensor_keys(encoded)}
+        present = {saved[name]: tensor for name, tensor in current.tensors.items() if name in saved}
+        like = {key: tensor for key, tensor in present.items() if is_sharded(tensor)}
+        devices = {key: tensor.device for key, tensor in present.items()}
+        holder.load_state_dict(checkpoint.load(encoded, self._device, like=like, devices=devices))

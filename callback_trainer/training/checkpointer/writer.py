@@ -13,28 +13,34 @@ from ...distributed.comm import Ranks
 _MUST_BE_FINITE = ("model/", "optimizers/")
 
 
-class Folder(NamedTuple):
+class SavedFolder(NamedTuple):
+    """A checkpoint, a snapshot or an export, with what its manifest is to say."""
+
     path: Path
     label: Manifest
     is_best: bool = False
 
 
-class Saver:
+class CheckpointWriter:
+    """Writes captured state, and knows which step is safely on disk."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._staging = Staging()
-        self._future: Future[Folder] | None = None
-        self.pending: Folder | None = None
+        self._future: Future[SavedFolder] | None = None
+        self.pending: SavedFolder | None = None
         """What is being written in the background, or has been and is not yet committed."""
         self.durable_step = 0
         """The step of the state on disk from which this run could go on."""
 
-    def write(self, folder: Folder, contents: Contents, exempt: frozenset[str]) -> Folder:
+    def write(self, folder: SavedFolder, contents: Contents, exempt: frozenset[str]) -> SavedFolder:
         written = _judge_and_write(folder, contents, exempt, self._ranks)
-        self.note_durable(written.label.step)
+        self.durable_step = written.label.step
         return written
 
-    def start_writing(self, folder: Folder, contents: Contents, exempt: frozenset[str]) -> None:
+    def start_writing(
+        self, folder: SavedFolder, contents: Contents, exempt: frozenset[str]
+    ) -> None:
         # A group of its own: collectives of two threads on one group would cross.
         job = folder, self._staging.copy(contents), exempt, Ranks("background save")
         pool = ThreadPoolExecutor(1, "callback-trainer-save")
@@ -44,24 +50,21 @@ class Saver:
     def is_writing(self) -> bool:
         return self._future is not None and not self._future.done()
 
-    def wait(self) -> Folder:
+    def wait(self) -> SavedFolder:
         """The pending folder once it is durable, or the error that prevented that."""
         future, self._future, self.pending = self._future, None, None
         assert future is not None
         written = future.result()
-        self.note_durable(written.label.step)
+        self.durable_step = written.label.step
         return written
-
-    def note_durable(self, step: int) -> None:
-        self.durable_step = step
 
     def free_memory(self) -> None:
         self._staging = Staging()
 
 
 def _judge_and_write(
-    folder: Folder, contents: Contents, exempt: frozenset[str], ranks: Ranks
-) -> Folder:
+    folder: SavedFolder, contents: Contents, exempt: frozenset[str], ranks: Ranks
+) -> SavedFolder:
     judged = {
         key: tensor
         for key, tensor in contents.tensors.items()

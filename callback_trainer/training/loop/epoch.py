@@ -1,4 +1,4 @@
-"""Epochs: reading their batches, and serving what the agenda has between updates."""
+"""Epochs: reading their batches, and running what is due between updates."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator
@@ -7,9 +7,9 @@ from typing import Any
 from ...core.markers import SkipBody
 from ...data.source import END, DataSource
 from ...errors import TrainingError
-from ..stages import Stages
+from ..stages import Stages, overrides_of
 from ..triggers import Epoch
-from .dispatcher import Server
+from .dispatcher import Dispatcher
 from .reentry import HeldState
 
 
@@ -21,13 +21,13 @@ class RunIsOver(BaseException):
     """Ends an override of `train` that would go on calling `epoch` for ever."""
 
 
-class Loop:
-    """It lives as long as one call of `train()`."""
+class EpochLoop:
+    """Runs the epochs of one call of `train()`."""
 
     def __init__(self, trainer: Stages, on_evaluated: Callable[[], None]) -> None:
         self._trainer, self._parts = trainer, trainer._loop_parts
-        self._agenda, self._state = self._parts.agenda, self._parts.state
-        self.server = Server(trainer, on_evaluated)
+        self._triggers, self._state = self._parts.triggers, self._parts.state
+        self.dispatcher = Dispatcher(trainer, on_evaluated)
         self.is_in_epoch = self.batch_is_out = False
         self._must_start = self._owes_epoch = False
         self._calls_of_epoch = 0
@@ -45,25 +45,25 @@ class Loop:
     def start(self) -> None:
         """From the parts' present state, be that fresh, loaded, or left by an error."""
         self._must_start, self._held = True, None
-        self.server.restart()
+        self.dispatcher.restart()
 
     def has_another_epoch(self) -> bool:
-        agenda = self._agenda
+        triggers = self._triggers
         while self._must_start:
             self._must_start = False
-            self._owes_epoch = agenda.has_trained and agenda.is_in_epoch()
-            if not self._owes_epoch and (agenda.has_trained or not agenda.limit_reached()):
-                self.server.serve()  # what is left over, or pre-train has asked for
-        return self._owes_epoch or not agenda.is_stopping()
+            self._owes_epoch = triggers.has_trained and triggers.is_in_epoch()
+            if not self._owes_epoch and (triggers.has_trained or not triggers.limit_reached()):
+                self.dispatcher.run_due()  # what is left over, or pre-train has asked for
+        return self._owes_epoch or not triggers.is_stopping()
 
     def finish(self) -> None:
         """An override of `train` may have returned before any limit."""
         if not self._parts.accumulator.is_between_windows:
             self._trainer.optimizer_step()
-        if self._agenda.has_trained and not self._agenda.is_stopping():
-            self._agenda.request(["stop"])
-        if self._agenda.has_trained:
-            self.server.serve()
+        if self._triggers.has_trained and not self._triggers.is_stopping():
+            self._triggers.request(["stop"])
+        if self._triggers.has_trained:
+            self.dispatcher.run_due()
 
     # The guards of `epoch`
 
@@ -74,18 +74,21 @@ class Loop:
         while self._state.epoch < goal and self.has_another_epoch():
             with contextlib.suppress(WentBack), self._entering_epoch():
                 result = call()
-                self._serve()
+                self._run_due()
         return result
 
     def _count_call(self) -> bool:
-        """Whether there is an epoch to run. A resumed `for _ in range(epochs)` has calls over."""
+        """Whether there is an epoch to run.
+
+        After a resume, a user's own loop calls `epoch()` too often. The extra calls do nothing.
+        """
         self._calls_of_epoch += 1
         config = self._parts.config
         if self.has_another_epoch():
             return True
         if self._calls_of_epoch <= (config.epoch_limit or 0):
             return False
-        if self._agenda.limit_reached() and config.epochs is None and config.max_steps is None:
+        if self._triggers.limit_reached() and config.epochs is None and config.max_steps is None:
             raise TrainingError(
                 "train() calls epoch() again, but without a limit the run has one epoch. Set "
                 "epochs or max_steps, by which the schedule and a resume go."
@@ -95,10 +98,11 @@ class Loop:
     @contextlib.contextmanager
     def _entering_epoch(self) -> Iterator[None]:
         self._owes_epoch, self._batches, self.is_in_epoch = False, None, True
-        if self._agenda.is_in_epoch():
+        if self._triggers.is_in_epoch():
             self._held = HeldState(self._trainer)
         else:
             self._parts.optimizers.note_start_of_epoch()
+            self._parts.isolation.begin_epoch(overrides_of(self._trainer).prepares_epochs)
         try:
             with self._until_epoch_ends:
                 yield
@@ -129,18 +133,18 @@ class Loop:
         return result
 
     def _end_epoch(self) -> bool:
-        agenda = self._agenda
-        if agenda.epoch is not Epoch.OVER and not agenda.is_stopping():  # an override broke out
+        triggers = self._triggers
+        if triggers.epoch is not Epoch.OVER and not triggers.is_stopping():  # an override broke out
             self._trainer.optimizer_step()
             self._note_end_of_data()
-            self._serve()
+            self._run_due()
         self._parts.fetcher.forget()
         self._until_epoch_ends.enter_context(self._parts.recorder.after_update())
-        if agenda.epoch is not Epoch.OVER:
-            return agenda.wants("stop") or agenda.limit_reached()
-        self._source.end_epoch()
+        if triggers.epoch is not Epoch.OVER:
+            return triggers.wants("stop") or triggers.limit_reached()
+        self._parts.place.end_epoch()
         self._state.count_epoch()
-        agenda.note_epoch_counted()
+        triggers.note_epoch_counted()
         return True
 
     # Batches
@@ -158,22 +162,29 @@ class Loop:
             with contextlib.suppress(WentBack), self._entering_epoch():
                 yield from self._read_epoch()
                 self._end_epoch()
-                self._serve()
+                self._run_due()
 
     def _read_epoch(self) -> Generator[Any, None, None]:
         self._put_back()
-        agenda, accumulator, fetcher = self._agenda, self._parts.accumulator, self._parts.fetcher
-        agenda.begin_epoch()
-        self._serve()  # what is left over, or pre-epoch has asked for
-        if agenda.epoch is Epoch.OPEN and agenda.is_stopping():
+        triggers, accumulator, fetcher = (
+            self._triggers,
+            self._parts.accumulator,
+            self._parts.fetcher,
+        )
+        triggers.begin_epoch()
+        self._run_due()  # what is left over, or pre-epoch has asked for
+        if triggers.epoch is Epoch.OPEN and triggers.is_stopping():
             return
         source = self._source
-        self._parts.data.warn_unless_as_saved()
+        self._parts.place.settle(is_at_end=triggers.epoch is Epoch.OVER)
         source.open(self._state.epoch)
-        self.server.note_reading(True)
+        if triggers.epoch is Epoch.OPEN:
+            self._parts.length.follow_data()
+        self._stretch_schedules()
+        self.dispatcher.is_reading = True
         try:
-            while agenda.epoch is Epoch.OPEN and not agenda.is_stopping():
-                self._drop_stray_gradients()
+            while triggers.epoch is Epoch.OPEN and not triggers.is_stopping():
+                self._refuse_stray_gradients()
                 while (batch := fetcher.fetch(source)) is not END:
                     accumulator.note_batch()
                     self.batch_is_out = True
@@ -187,33 +198,39 @@ class Loop:
                     self._leave_if_loaded()
                 self._after_window(source, found_nothing=batch is END)
         finally:
-            self.server.note_reading(False)
+            self.dispatcher.is_reading = False
 
-    def _drop_stray_gradients(self) -> None:
+    def _stretch_schedules(self) -> None:
+        """A callback may have changed the limits, or the data."""
+        self._parts.optimizers.stretch_schedules(self._parts.length.total_steps())
+
+    def _refuse_stray_gradients(self) -> None:
         if not self._parts.accumulator.is_between_windows:
             raise TrainingError(
                 "A callback called backward() or step() between updates and left the window open, "
                 "so its gradients would go into the next update. Call optimizer_step() after it."
             )
         if self._parts.optimizers.have_new_gradients():
-            self._parts.optimizers.clear_gradients()
-            self._parts.notices.warn_once(
-                "Gradients were made between updates, and are dropped. To train on them, add their "
-                "loss in post-loss; for other uses, call torch.autograd.grad()."
+            raise TrainingError(
+                "A callback made gradients between updates, and they belong to no batch. To train "
+                "on them, add their loss in post-loss. For other uses, call torch.autograd.grad(), "
+                "or trainer.model.zero_grad() afterwards."
             )
 
     def _after_window(self, source: DataSource, found_nothing: bool) -> None:
-        agenda, totals = self._agenda, self._parts.accumulator.totals
+        triggers, totals = self._triggers, self._parts.accumulator.totals
         self._parts.fetcher.forget()
         if totals.may_ask:
-            self.server.collect_requests()
-        eventful = agenda.is_eventful()
+            self.dispatcher.collect_requests()
+        eventful = triggers.is_eventful()
         look_ahead = eventful or (found_nothing and not totals.batches)
-        if source.at_end(look_ahead) or agenda.wants("end_epoch"):
+        if source.at_end(look_ahead) or triggers.wants("end_epoch"):
             self._note_end_of_data()
         elif not eventful:
             return
-        self._serve(collected=True)
+        self._run_due(collected=True)
+        if not triggers.is_stopping():
+            self._stretch_schedules()
 
     def _note_end_of_data(self) -> None:
         is_allowed = self._parts.inbox.take_idle_permit()
@@ -222,17 +239,18 @@ class Loop:
             had_examples = self._parts.ranks.any("an idle epoch", self._source.samples_done > 0)
             self._source.rewind()  # for the next attempt
             cause = (
-                "every update was skipped, overflowed in fp16 or had no weight. Check the "
-                "callbacks that raise Skip, the labels, and that step() calls self.backward(loss)"
+                "every update was skipped, was not finite or had no weight. Check the data for "
+                "NaN, the callbacks that raise Skip, the labels, and that step() calls "
+                "self.backward(loss)"
                 if had_examples
                 else "train_data gave no example. An iterator runs dry; pass a list or a dataset"
             )
             raise TrainingError(f"Epoch {self._state.epoch + 1} made no update: {cause}.")
-        self._agenda.note_end_of_data()
+        self._triggers.note_end_of_data()
 
-    def _serve(self, collected: bool = False) -> None:
+    def _run_due(self, collected: bool = False) -> None:
         self._leave_if_loaded()
-        self.server.serve(collected)
+        self.dispatcher.run_due(collected)
         self._leave_if_loaded()
 
     def _leave_if_loaded(self) -> None:

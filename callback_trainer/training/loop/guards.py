@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,30 +15,31 @@ from ...config.errors import ConfigError
 from ...config.schema import TrainerConfig
 from ...core.markers import SkipBody
 from ...core.stage import Guard
-from ...core.wrapper import definitions
 from ...distributed.kernels import postpone_kernels
 from ...errors import TrainingError
 from ...metrics.scores import Scores
-from .. import evaluator
-from ..checkpointer import entries
+from ..evaluator import checked_result
 from ..parts import Parts
 from ..setup.assignments import show_optimizers
 from ..setup.build import own_config
-from ..stages import Call, Stages
+from ..stages import Call, Stages, first_argument
+from ..triggers import INTERVALS
 from . import step, update
-from .epoch import Loop, RunIsOver
-from .run import Session, Stage
+from .epoch import EpochLoop, RunIsOver
+from .run import Run, RunPhase
 from .tracebacks import hide_plumbing
 
 
 class Guarded(Stages, Protocol):
-    _loop_session: Session | None
+    """The trainer, with the run that is under way."""
+
+    _loop_session: Run | None
     rank: int
     world_size: int
 
 
 def guard_for(stage: str, inherited: Guard) -> Guard:
-    ours = _GUARDS.get(stage, Guard())
+    ours = _GUARDS.get(stage, Guard(_isolated if stage in INTERVALS else None))
     if inherited.outer is None or ours.outer is None:
         return ours._replace(outer=ours.outer or inherited.outer)
     outer, inner = inherited.outer, ours.outer
@@ -50,14 +50,14 @@ def guard_for(stage: str, inherited: Guard) -> Guard:
     )
 
 
-def running_loop(trainer: Guarded) -> Loop:
+def running_loop(trainer: Guarded) -> EpochLoop:
     if trainer._loop_session is None:
         raise TrainingError("epoch() and iter_batches() are parts of a run. Call train() instead.")
     return trainer._loop_session.begin()
 
 
 @contextlib.contextmanager
-def running(trainer: Guarded) -> Iterator[Loop]:
+def running(trainer: Guarded) -> Iterator[EpochLoop]:
     """The run's course, which an override's lines around `super().train()` are no part of."""
     yield running_loop(trainer)
     assert trainer._loop_session is not None
@@ -72,7 +72,7 @@ def _rewrite(trainer: Stages, stage: str, name: str, change: Call, args: Any, kw
     return argument.write(args, kwargs, change(argument.read(args, kwargs)))
 
 
-# Any rank can skip for all: they meet just before the body, where one that skipped says so.
+# Any rank can skip for all: a collective just before the body tells the others of it.
 
 
 def _is_skipped_elsewhere(trainer: Stages, stage: str) -> bool:
@@ -100,9 +100,7 @@ def _whole_init(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> N
     call(trainer, *args, **kwargs)
     if not isinstance(getattr(trainer, "_loop_parts", None), Parts):
         raise ConfigError(f"{type(trainer).__name__}.__init__ must call super().__init__().")
-    trainer._loop_parts.blueprint.note_complete(
-        n for n in ("train_data", "eval_data", "collate_fn") if hasattr(trainer, n)
-    )
+    trainer._loop_parts.blueprint.is_complete = True
 
 
 def _model_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +120,7 @@ def _whole_train(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> 
         raise TrainingError("train() is already running. To go on longer, raise the limits.")
     parts = trainer._loop_parts
     parts.config.output_dir = parts.run_folder.absolute()
-    session = Session(trainer)
+    session = Run(trainer)
     try:
         with session.open():
             trainer._loop_session = session
@@ -141,8 +139,7 @@ def _train_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> A
         raise SkipBody
     result = trainer._loop_parts.state
     try:
-        if not _reaches_base_train(type(trainer)):
-            session.begin()
+        trainer._loop_parts.triggers.is_starting = True
         with contextlib.suppress(RunIsOver):
             result = body(trainer, *args, **kwargs)
         session.end()
@@ -151,20 +148,6 @@ def _train_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> A
         raise
     session.note_return()
     return result
-
-
-def _reaches_base_train(cls: type) -> bool:
-    """If so, an override's first lines come before the resume, as pre-train does.
-
-    If not, the resume comes first, so that its own loop sees where the run is. A wrong guess
-    only changes that order, since `epoch` begins the run at the latest.
-    """
-    ways_up = {"super", *(base.__name__ for base in cls.__mro__)}
-    *overrides, _ = (inspect.unwrap(method) for method in definitions(cls, "train"))
-    return all(
-        not inspect.isfunction(method) or not ways_up.isdisjoint(method.__code__.co_names)
-        for method in overrides
-    )
 
 
 def _whole_epoch(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
@@ -187,8 +170,8 @@ _EPOCH_SKIPPED = "A skipped epoch makes no update. Set control.should_stop inste
 # Stages beside training
 
 
-def _aside(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
-    with trainer._loop_parts.aside.stepping_aside(trainer._loop_parts.model.module):
+def _isolated(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    with trainer._loop_parts.isolation.isolating(trainer._loop_parts.model.module):
         return call(trainer, *args, **kwargs)
 
 
@@ -197,7 +180,7 @@ def _whole_evaluation(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any
     honour_resume(trainer)
     with (
         _as_own_evaluation(trainer),
-        evaluator.evaluating(trainer),
+        parts.evaluator.eval_mode(trainer),
         parts.recorder.diverted_to(Scores()) as of_callbacks,
     ):
         result = call(trainer, *args, **kwargs)
@@ -211,7 +194,7 @@ def _as_own_evaluation(trainer: Stages) -> Iterator[None]:
     if trainer.training:
         yield
     else:
-        with trainer._loop_parts.agenda.while_serving(None):
+        with trainer._loop_parts.triggers.while_serving(None):
             yield
 
 
@@ -220,8 +203,8 @@ def _evaluation_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) 
         raise SkipBody(_result_of_skip(trainer, None))
     with torch.no_grad():
         result = body(trainer, *args, **kwargs)
-    if result is None and trainer._loop_parts.agenda.serving == "evaluate":
-        evaluator.checked_result(result)
+    if result is None and trainer._loop_parts.triggers.serving == "evaluate":
+        checked_result(result)
     return result
 
 
@@ -234,9 +217,23 @@ def _result_of_skip(trainer: Stages, own: Any) -> Any:
     return next((result for result in results if result is not None), None)
 
 
+def _eval_step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
+    if trainer._loop_parts.strategy.share_skip(False):
+        raise SkipBody
+    trainer._loop_parts.evaluator.weigh(trainer, first_argument(args, kwargs, "batch"))
+    return body(trainer, *args, **kwargs)
+
+
 def honour_resume(trainer: Guarded) -> None:
-    if trainer._loop_session is None and trainer._loop_parts.blueprint.is_complete:
-        entries.honour_resume(trainer)
+    """Before a new trainer's model is used without `train()`, which is what resumes otherwise."""
+    parts, resume = trainer._loop_parts, trainer._loop_parts.config.resume
+    is_new = parts.blueprint.is_complete and parts.checkpointer.is_blank
+    if trainer._loop_session is not None or not is_new or parts.state.global_step:
+        return
+    if isinstance(resume, Path):
+        parts.checkpointer.load_for_use(trainer, resume)
+    elif resume == "auto":
+        parts.identity.refuse_untrained_use(parts.run_folder, parts.notices.warn_once)
 
 
 def _saving(stage: str, kind: str) -> Guard:
@@ -250,11 +247,19 @@ def _saving(stage: str, kind: str) -> Guard:
 
         args, kwargs = _rewrite(trainer, stage, "destination", folder, args, kwargs)
         with parts.optimizers.evaluating() if kind == "export" else contextlib.nullcontext():
-            return _aside(call, trainer, *args, **kwargs)
+            return _isolated(call, trainer, *args, **kwargs)
 
     def inner(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
         if _is_skipped_elsewhere(trainer, stage):
             raise SkipBody
+        parts = trainer._loop_parts
+        destination = first_argument(args, kwargs, "destination")
+        if not parts.triggers.is_running and Path(destination or "").is_relative_to(
+            parts.run_folder
+        ):
+            parts.identity.refuse_foreign_folder(parts.run_folder, not parts.state.global_step)
+        if kind != "export":
+            parts.inbox.restart_clock()
         return body(trainer, *args, **kwargs)
 
     return Guard(outer, inner, functools.partial(_tell_of_skip, stage))
@@ -265,7 +270,7 @@ def _commit_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> 
     if trainer._loop_session is not None:
         arguments = trainer._callback_plan.stage("commit").arguments
         path, kind = (arguments[name].read(args, kwargs) for name in ("path", "kind"))
-        trainer._loop_parts.journal.sync()
+        trainer._loop_parts.logger.journal.sync()
         trainer._loop_session.folder.note_saved(Path(path), kind)
     return result
 
@@ -273,8 +278,23 @@ def _commit_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> 
 # Loading
 
 
+def refuse_wrong_moment(trainer: Stages, method: str) -> None:
+    parts = trainer._loop_parts
+    if not parts.triggers.is_running and parts.accumulator.step is None:
+        update.drop_window(parts)  # a step() by hand has left it open
+    if not parts.accumulator.is_between_windows:
+        raise TrainingError(
+            f"{method}() was called while gradients are being gathered for an update. Call it "
+            "between updates: in post-optimizer-step, post-log, post-evaluate or post-epoch."
+        )
+    if parts.recorder.scores is not None and parts.recorder.scores.is_in_batch:
+        raise TrainingError(
+            f"{method}() was called within an evaluation. Call it in post-evaluate."
+        )
+
+
 def _whole_load(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
-    entries.refuse_wrong_moment(trainer, "load")
+    refuse_wrong_moment(trainer, "load")
     if trainer._loop_session is not None:
         trainer._loop_session.end_if_over()
     args, kwargs = _rewrite(trainer, "load", "path", Path, args, kwargs)
@@ -287,7 +307,10 @@ def _load_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> An
         raise SkipBody
     result = body(trainer, *args, **kwargs)
     show_optimizers(trainer)
-    if trainer._loop_session is not None and trainer._loop_session.stage is Stage.TRAINING:
+    trainer._loop_parts.inbox.withdraw_requests()
+    if trainer._loop_session is not None and trainer._loop_session.phase is RunPhase.RESUMING:
+        trainer._loop_session.check_loaded_scores()
+    if trainer._loop_session is not None and trainer._loop_session.phase is RunPhase.TRAINING:
         path = trainer._callback_plan.stage("load").arguments["path"].read(args, kwargs)
         trainer._loop_session.go_back_to(Path(path).absolute())
     return result
@@ -300,7 +323,7 @@ def _load_skipped(trainer: Guarded, result: Any) -> Any:
 
 
 def _refuse_skipping_a_resume(trainer: Guarded) -> None:
-    if trainer._loop_session is not None and trainer._loop_session.stage is Stage.RESUMING:
+    if trainer._loop_session is not None and trainer._loop_session.phase is RunPhase.RESUMING:
         raise TrainingError("Skipping load would overwrite this run. Choose another output_dir.")
 
 
@@ -314,11 +337,10 @@ _GUARDS = {
     "backward": Guard(step.whole_backward, step.backward_body, step.backward_skipped),
     "optimizer-step": Guard(update.whole_update, update.update_body, update.update_skipped),
     "evaluate": Guard(_whole_evaluation, _evaluation_body, _evaluation_skipped),
-    "eval-step": Guard(step.with_autocast, evaluator.weigh_eval_batch, step.batch_skipped),
-    "log": Guard(_aside),
+    "eval-step": Guard(step.with_autocast, _eval_step_body, step.batch_skipped),
     "save": _saving("save", "checkpoint"),
     "snapshot": _saving("snapshot", "snapshot"),
     "export": _saving("export", "export"),
-    "commit": Guard(_aside, _commit_body),
+    "commit": Guard(_isolated, _commit_body),
     "load": Guard(_whole_load, _load_body, _load_skipped),
 }

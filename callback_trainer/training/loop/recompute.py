@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 
 from ...metrics.scores import Scores
+from ...optimization.nonfinite import gradients_are_finite
 from ..checkpointer.user_state import callback_objects
 from ..parts import Parts
-from ..stages import Call, Stages, is_customised
+from ..stages import Call, Stages, overrides_of
+from .update import checks_finiteness
 
 _CONTAINERS = (dict, list, Mapping)
 
 
-class Pass:
+class RepeatablePass:
     """The body of `step` on one micro-batch, as the pre-callbacks have left things."""
 
     def __init__(self, trainer: Stages, run: Call, args: Any, kwargs: Any) -> None:
         self._trainer, self._run, self._args, self._kwargs = trainer, run, _copied(args), kwargs
         self.attributes: list[tuple[Any, dict[str, Any]]] = []
         """A callback may have left something on an object for `loss`, such as a blend's ratio."""
-        if trainer._loop_parts.accumulator.size > 1 and is_customised(
-            trainer, "step", "pre", "around"
-        ):
+        if trainer._loop_parts.accumulator.size > 1 and overrides_of(trainer).prepares_steps:
             owners = (trainer, *(owner for _, owner in callback_objects(trainer)))
             self.attributes = [(o, dict(vars(o))) for o in owners if hasattr(o, "__dict__")]
 
@@ -40,6 +40,8 @@ def _copied(args: Sequence[Any]) -> list[Any]:
 def recompute_gradients(trainer: Stages) -> Tensor:
     parts = trainer._loop_parts
     accumulator, optimizers = parts.accumulator, parts.optimizers
+    # The caller may have moved the weights, so an error from here leaves nothing to save.
+    was_half_applied, optimizers.is_half_applied = optimizers.is_half_applied, True
     while True:
         with (
             accumulator.running_again() as passes,
@@ -55,11 +57,25 @@ def recompute_gradients(trainer: Stages) -> Tensor:
         # The update is under way and cannot be left out, so an overflow means a smaller scale.
         if not parts.precision.scaler or parts.precision.unscale(optimizers.active_parameters()):
             break
+    optimizers.is_half_applied = was_half_applied
+    if checks_finiteness(parts) and not parts.precision.scaler:
+        _drop_unless_finite(parts)
     if parts.config.max_grad_norm is not None:
         optimizers.clip(parts.config.max_grad_norm)
     share = sum(float(loss) * (factor / weight) for loss, factor in losses)
     (mean,) = parts.ranks.tally("recompute_gradients", share if parts.ranks.speaks_for_data else 0)
     return torch.tensor(mean.sum, dtype=torch.float64, device="cpu")
+
+
+def _drop_unless_finite(parts: Parts) -> None:
+    """The update cannot be left out any more, so it goes on with gradients of zero."""
+    parameters = parts.optimizers.active_parameters()
+    if parts.ranks.any("recomputed gradients", not gradients_are_finite(parameters)):
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+        update = parts.state.global_step + 1
+        parts.notices.warn(f"Recomputed gradients of update {update} are not finite, and dropped.")
 
 
 def _run_again(passes: list[Any], parts: Parts) -> None:
@@ -77,7 +93,7 @@ def _run_again(passes: list[Any], parts: Parts) -> None:
             vars(owner)[name] = value
 
 
-def _varying_attributes(passes: list[Pass]) -> list[tuple[Any, str, list[Any]]]:
+def _varying_attributes(passes: list[RepeatablePass]) -> list[tuple[Any, str, list[Any]]]:
     varying = []
     for of_owner in zip(*(each.attributes for each in passes), strict=False):
         owner = of_owner[0][0]

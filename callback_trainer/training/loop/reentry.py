@@ -9,13 +9,15 @@ import copy
 from torch import Tensor
 
 from ..checkpointer.user_state import state_holders
-from ..stages import Stages, is_customised
+from ..stages import Stages, overrides_of
 
 
 class HeldState:
+    """All saved state as it is before `pre-epoch` fires again."""
+
     def __init__(self, trainer: Stages) -> None:
         self._trainer, parts = trainer, trainer._loop_parts
-        self._is_needed = is_customised(trainer, "epoch", "pre", "around")
+        self._is_needed = overrides_of(trainer).prepares_epochs
         if not self._is_needed:
             return
         holders = [trainer, *state_holders(trainer).values()]
@@ -27,9 +29,10 @@ class HeldState:
         ]
         self._optimizers = parts.optimizers.state_dict(parts.model.named_parameters())
         parts.optimizers.remove_groups_of_epoch()  # torch refuses to add a group twice
-        self._source = parts.data.train
-        self._place = self._source and self._source.state_dict()
-        self._generators = parts.aside.state_dict()
+        self._source, self._place = parts.data.train, parts.place.current()
+        self._generators = parts.isolation.state_dict()
+        if parts.isolation.at_epoch_start is not None:
+            parts.isolation.load_state_dict(parts.isolation.at_epoch_start)
         self._recorded = parts.recorder.state_dict()
         self._requests = frozenset(parts.inbox.control.requests)
 
@@ -43,7 +46,7 @@ class HeldState:
         for holder, state in self._states:
             holder.load_state_dict(state)
         if self._place and parts.data.train and parts.data.train is not self._source:
-            parts.data.train.load_state_dict(self._place)
-        parts.aside.load_state_dict(self._generators)
+            parts.place.carry_over(self._place)
+        parts.isolation.load_state_dict(self._generators)
         parts.recorder.load_state_dict(self._recorded)
         parts.inbox.withdraw_requests(but=self._requests)

@@ -11,40 +11,41 @@ from ...config.choices import is_chosen
 from ...config.errors import ConfigError
 from ...config.run_files import CONFIG, METRICS
 from ...distributed.comm import OutOfStep
-from ...errors import TrainingError
+from ...errors import Diverged, TrainingError
 from ...run.activity import Sampler
-from ...run.checkpoints import relative_to_run, set_aside_later_saves
+from ...run.checkpoints import set_aside_later_saves
 from ...run.folder import RunFolder
 from ...run.result_file import Standing
-from .. import evaluator
-from ..checkpointer import checkpointer
-from ..checkpointer.user_state import check_storable, comparable_config
+from ..checkpointer.settings import settings_that_matter, stored_settings
 from ..control import Ending
-from ..logger import write_record
 from ..setup import validation
 from ..stages import Stages
 from .dispatcher import Interrupted
-from .epoch import Loop
+from .epoch import EpochLoop
 from .update import drop_window
 
 _MANY_RETURNS = 5
 
 
-class Stage(enum.Enum):
+class RunPhase(enum.Enum):
+    """How far a call of `train()` has come."""
+
     BEFORE = enum.auto()
     RESUMING = enum.auto()
     TRAINING = enum.auto()
     AFTER = enum.auto()
 
 
-class Session:
+class Run:
+    """One call of `train()`."""
+
     def __init__(self, trainer: Stages) -> None:
         self._trainer, self._parts = trainer, trainer._loop_parts
         parts = self._parts
-        self.stage = Stage.BEFORE
+        self.phase = RunPhase.BEFORE
         self.folder = RunFolder(parts.run_folder, parts.ranks, parts.console, self._standing)
-        self.loop = Loop(trainer, self.folder.update_result)
-        self._resume = parts.origin.resume_setting(parts.config.resume)
+        self.loop = EpochLoop(trainer, self.folder.update_result)
+        self._resume = parts.checkpointer.resume_setting()
         self._source: Path | None = None
         self._first_step = 0
         self._has_gone_back = False
@@ -71,7 +72,7 @@ class Session:
         if parts.data.train is None:
             raise ConfigError("There is no train_data. Pass some, or return it from create_data().")
         with (
-            self.folder.taken(self._resume, comparable_config(parts)),
+            self.folder.taken(self._resume, stored_settings(parts.config)),
             parts.inbox.listening(self.folder.peer_has_failed),
             self._watching_for_stalls(),
             self._announcing_the_end(),
@@ -80,48 +81,58 @@ class Session:
         ):
             try:
                 yield
-                if numbers := parts.recorder.take_late():
-                    write_record(parts, numbers)
+                parts.logger.write_late_numbers()
             finally:
                 self._let_go()
 
-    def begin(self) -> Loop:
+    def begin(self) -> EpochLoop:
         """After pre-train, so that a checkpoint overrides whatever those callbacks set up."""
-        if self.stage is Stage.TRAINING:
+        if self.phase in (RunPhase.TRAINING, RunPhase.RESUMING):
             return self.loop
-        trainer, parts = self._trainer, self._parts
-        self.stage, self._at_end = Stage.RESUMING, None
-        validation.before_training(trainer)
-        parts.optimizers.stretch_schedules(parts.blueprint.total_steps, parts.total_steps())
-        check_storable(trainer)
-        parts.model.prepare_for_training()
-        drop_window(parts)
+        parts = self._parts
+        self.phase, self._at_end, parts.triggers.is_starting = RunPhase.RESUMING, None, False
+        self._prepare()
         self._resume_from_checkpoint()
-        parts.journal.load_postponed()
-        evaluator.settle_direction(parts)
-        parts.model.note_run()
-        parts.origin.note_training()
+        is_over = parts.triggers.is_at_limit() or parts.inbox.is_asked_to_stop()
+        parts.identity.check_loaded(parts.state, is_over)
+        parts.identity.refuse_foreign_folder(parts.run_folder)
+        parts.logger.journal.begin_run()
+        parts.evaluator.best.prepare()
+        parts.model.keep_modes()
+        parts.checkpointer.begin_training()
         parts.inbox.start_clock(parts.config.snapshot_minutes)
-        parts.agenda.begin_run()
-        self.stage, self._first_step = Stage.TRAINING, parts.state.global_step
-        if not parts.agenda.limit_reached():
+        parts.triggers.begin_run()
+        self.phase, self._first_step = RunPhase.TRAINING, parts.state.global_step
+        if not parts.triggers.limit_reached():
             self._announce()
         self._start_from_present_state()
         return self.loop
+
+    def _prepare(self) -> None:
+        trainer, parts = self._trainer, self._parts
+        validation.before_training(trainer)
+        parts.optimizers.stretch_schedules(parts.length.total_steps())
+        parts.identity.begin_training(
+            settings_that_matter(trainer, parts.config, parts.optimizers, parts.ranks.data_size)
+        )
+        parts.checkpointer.check_storable(trainer)
+        parts.model.prepare_for_training()
+        drop_window(parts)
 
     def _resume_from_checkpoint(self) -> None:
         parts = self._parts
         resume, self._resume = self._resume, None
         if resume is None:
             return
-        self._source = self.folder.choose_checkpoint(
-            resume, comparable_config(parts), parts.notices.warn
-        )
+        settings = stored_settings(parts.config)
+        self._source = self.folder.choose_checkpoint(resume, settings, parts.notices.warn)
         if self._source is not None:
-            parts.origin.note_verified(self._source)
-            self._trainer.load(self._source)
-            if isinstance(resume, Path):
-                parts.origin.note_start(relative_to_run(resume, parts.run_folder))
+            parts.checkpointer.resume_from(self._trainer, self._source, resume)
+
+    def check_loaded_scores(self) -> None:
+        """Before post-load, in which a callback may stop a run whose scores no longer improve."""
+        if "eval_data" in self._parts.config.allow_changes:
+            self._parts.evaluator.best.start_again_if_changed()
 
     def go_back_to(self, loaded: Path) -> None:
         self._returns[loaded] += 1
@@ -139,19 +150,22 @@ class Session:
         self._has_gone_back = loaded is not None
         self._first_step = min(self._first_step, parts.state.global_step)
         parts.optimizers.set_training(True)
+        parts.optimizers.is_half_applied = False
         parts.ranks.on_main("the run's files", self._open_files)
         self._progress_bar.close()
-        if not parts.agenda.limit_reached():
-            bar = parts.console.progress_from(parts.state.global_step, parts.total_steps())
+        if not parts.triggers.limit_reached():
+            bar = parts.console.progress_from(parts.state.global_step, parts.length.total_steps())
             self._progress_bar.enter_context(bar)
         self.loop.start()
 
     def _open_files(self) -> None:
         parts, run = self._parts, self._parts.run_folder
         set_aside_later_saves(run, parts.state.global_step, parts.notices.warn)
-        parts.journal.attach(run / METRICS)
+        parts.logger.journal.attach(run / METRICS)
         self._trainer.dump_config(run / CONFIG)
-        self.folder.start_result(parts.total_steps(), parts.config.metric_for_best, self._source)
+        self.folder.start_result(
+            parts.length.total_steps(), parts.config.metric_for_best, self._source
+        )
 
     def _announce(self) -> None:
         parts, size = self._parts, self._parts.ranks.size
@@ -163,49 +177,62 @@ class Session:
 
     def end(self) -> None:
         """Training is over. What the trainer does from here on is no part of the run's course."""
-        if self.stage is not Stage.TRAINING:
+        if self.phase is not RunPhase.TRAINING:
             return
         trainer, parts = self._trainer, self._parts
         self.loop.finish()
-        checkpointer.finish(trainer)
-        is_paused = parts.agenda.wants("pause") and not parts.agenda.limit_reached()
-        has_trained = parts.agenda.has_trained
-        validation.after_training(trainer, moved=parts.state.global_step > self._first_step)
-        if parts.ranks.any("finite values", not parts.model.is_finite()):
-            self._status = "diverged"
-        else:
-            self._status = "finished" if parts.agenda.limit_reached() else "stopped"
+        self._keep_steps_by_hand()
+        parts.checkpointer.finish(trainer)
+        parts.blueprint.refuse_changes(parts.config)
+        parts.unused_gradients.check(parts.optimizers.parameters)
+        is_paused = parts.triggers.wants("pause") and not parts.triggers.limit_reached()
+        has_trained = parts.triggers.has_trained
+        is_finite = not parts.ranks.any("finite values", not parts.model.is_finite())
+        self._status = "finished" if parts.triggers.limit_reached() else "stopped"
         self._stop_training()
-        parts.agenda.forget_served_run()
+        parts.triggers.clear()
         parts.optimizers.set_training(False)
-        if parts.config.load_best_at_end and not is_paused:
-            self._end_with_the_best(export=has_trained or not self.folder.has_export())
+        if not is_paused:
+            self._deliver_weights(has_trained, is_finite)
         self._at_end = self._standing()
 
-    def _stop_training(self) -> None:
-        self.stage = Stage.AFTER
-        self._progress_bar.close()
-        self._parts.agenda.end_run()
-        self._parts.model.note_run()
+    def _keep_steps_by_hand(self) -> None:
+        """An override of `train` may have made its updates without `iter_batches()`."""
+        parts, step = self._parts, self._parts.state.global_step
+        is_unsaved = step > max(self._first_step, parts.checkpointer.writer.durable_step)
+        if is_unsaved and not parts.triggers.has_trained:
+            parts.triggers.note_steps_by_hand()
+            self.loop.dispatcher.run_due()
 
-    def _end_with_the_best(self, export: bool) -> None:
-        trainer, state, config = self._trainer, self._parts.state, self._parts.config
-        if state.best_checkpoint is None:
-            trainer.report("There is no best checkpoint, so the last weights stay.", "WARNING")
-            return
-        trainer.load_weights(state.best_checkpoint)
-        self._parts.origin.note_best_weights()
-        trainer.report(
-            f"Ending with the weights of step {state.best_step}, whose {config.metric_for_best} "
-            f"was {state.best_metric:.5g}."
-        )
-        if export and (config.export_at_end or not is_chosen(config, "export_at_end")):
-            trainer.export()
+    def _stop_training(self) -> None:
+        if self.phase is RunPhase.TRAINING:
+            self._parts.logger.journal.end_run()
+        self.phase = RunPhase.AFTER
+        self._progress_bar.close()
+        self._parts.triggers.end_run()
+        self._parts.model.keep_modes()
+
+    def _deliver_weights(self, has_trained: bool, is_finite: bool) -> None:
+        """End with the best weights if that is asked for, and make a last export that is owed."""
+        config, checkpointer = self._parts.config, self._parts.checkpointer
+        if config.load_best_at_end:
+            checkpointer.load_best_weights(self._trainer)
+            exports = config.export_at_end or not is_chosen(config, "export_at_end")
+            if exports and (has_trained or not checkpointer.has_export()):
+                self._trainer.export()
+        elif not is_finite:
+            raise Diverged(
+                f"The run has diverged: at step {self._parts.state.global_step} its weights are "
+                "not finite. Lower learning_rate, set max_grad_norm, or add the Rollback callback, "
+                "and train again."
+            )
+        elif config.export_at_end and not has_trained and not checkpointer.has_export():
+            self._trainer.export()
 
     def end_if_over(self) -> None:
         """For an override of `train` that has left its own loop and goes on to other things."""
-        is_idle = not self.loop.is_in_epoch and self._parts.agenda.serving is None
-        if self.stage is Stage.TRAINING and is_idle and not self.loop.has_another_epoch():
+        is_idle = not self.loop.is_in_epoch and self._parts.triggers.serving is None
+        if self.phase is RunPhase.TRAINING and is_idle and not self.loop.has_another_epoch():
             self.end()
 
     def note_return(self) -> None:
@@ -213,35 +240,42 @@ class Session:
         self._until_the_end.enter_context(self._parts.recorder.after_update())
 
     def rescue(self, error: BaseException) -> None:
-        """After an error between updates, save the last of them."""
-        if self.stage is not Stage.TRAINING or isinstance(error, Interrupted | KeyboardInterrupt):
+        """After an error, save the last complete update, if all processes still can."""
+        if self.phase is not RunPhase.TRAINING or isinstance(
+            error, Interrupted | KeyboardInterrupt
+        ):
             return
-        loop = self.loop
-        is_between = self._parts.accumulator.is_between_windows and not loop.batch_is_out
-        # Ranks that are within an update may wait in a collective, and never come to a meeting.
-        if not (is_between or isinstance(error, OutOfStep)):
+        parts, dispatcher = self._parts, self.loop.dispatcher
+        is_between = parts.accumulator.is_between_windows and not self.loop.batch_is_out
+        # Within a step, the other shards wait in a collective that this one will never join.
+        can_agree = is_between or not parts.strategy.is_sharded
+        if not (can_agree or isinstance(error, OutOfStep)):
             return
+        is_whole = can_agree and not parts.optimizers.is_half_applied
+        can_save = is_whole and not dispatcher.has_failed_to_save()
         try:
-            if self.folder.agree_to_save(
-                error, is_between and not loop.server.has_failed_to_save()
-            ):
-                loop.server.save_ahead_of_turn()
+            if self.folder.agree_to_save(error, parts.state.global_step if can_save else None):
+                self._drop_unfinished_work()
+                dispatcher.save_ahead_of_turn()
         except Exception as second:
-            self._parts.notices.warn(f"The last update could not be saved: {second}")
+            parts.notices.warn(f"The last update could not be saved: {second}")
+
+    def _drop_unfinished_work(self) -> None:
+        drop_window(self._parts)
+        self._parts.accumulator.forget_batches()
+        self._parts.fetcher.forget()
 
     def _let_go(self) -> None:
         """Whatever has happened, the parts are left as they were after the last update."""
         parts = self._parts
         self._stop_training()
-        drop_window(parts)
-        parts.accumulator.forget_batches()
-        parts.fetcher.forget()
+        self._drop_unfinished_work()
         parts.data.close()
         try:
-            checkpointer.finish(self._trainer)  # after an error, it may be the last
+            parts.checkpointer.finish(self._trainer)  # after an error, it may be the last
         except Exception as error:
             parts.notices.warn(f"A save in the background failed too: {error}")
-        parts.saver.free_memory()
+        parts.checkpointer.writer.free_memory()
 
     def _watching_for_stalls(self) -> contextlib.AbstractContextManager[None]:
         parts, stages = self._parts, self._trainer._callback_plan.stages
@@ -264,7 +298,7 @@ class Session:
             error = raised
             raise
         finally:
-            is_shared = error is None or isinstance(error, Interrupted)
+            is_shared = error is None or isinstance(error, Interrupted | Diverged)
             self._parts.inbox.announce_end(Ending(self.folder.final_status, error, is_shared))
             del error  # its traceback refers to this frame
 
@@ -276,6 +310,9 @@ class Session:
             (signals,) = parts.ranks.tally("the end of the run", parts.inbox.received)
         except (Interrupted, KeyboardInterrupt) as interruption:
             self._record_interruption(saved=isinstance(interruption, Interrupted))
+            raise
+        except Diverged as error:  # which all ranks find together
+            self.folder.finish_result("diverged", error)
             raise
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
@@ -292,12 +329,7 @@ class Session:
 
     def _record_success(self) -> None:
         parts, step = self._parts, self._standing().global_step
-        if self._status == "diverged":
-            parts.notices.warn(
-                f"The run has diverged: at step {step} its weights are not finite. Lower "
-                "learning_rate, set max_grad_norm, or add the Rollback callback, and train again."
-            )
-        elif self._status == "finished" and step == self._first_step and not self._has_gone_back:
+        if self._status == "finished" and step == self._first_step and not self._has_gone_back:
             self._trainer.report(
                 f"This run has already finished, at step {step}, so train() made no update and "
                 "the model has that run's weights. To go on, raise epochs or max_steps; for a new "
@@ -306,7 +338,7 @@ class Session:
             )
         else:
             parts.console.say(f"{self._status.capitalize()} at step {step}.", routine=True)
-        parts.journal.sync()
+        parts.logger.journal.sync()
         self.folder.finish_result(self._status)
 
     def _record_interruption(self, saved: bool) -> None:

@@ -6,14 +6,15 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from ...core.markers import SkipBody
+from ...distributed import collectives
 from ...errors import TrainingError
 from ...metrics.meters import as_scalar
 from ...optimization.accumulator import Phase
 from ...optimization.micro_batch import MicroBatch
 from ..defaults import check_loss, checked_weight, explain_sharded_parameters
-from ..foresight import offer_to_keep_step
-from ..stages import Call, Stages, first_argument
-from .recompute import Pass
+from ..parts import Parts
+from ..stages import Call, Stages, first_argument, overrides_of
+from .recompute import RepeatablePass
 from .update import adopt_bare_gradients, open_window, overlap_if_possible
 
 F = TypeVar("F", bound=Call)
@@ -27,6 +28,8 @@ def whole_step(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any
         with accumulator.step.part():
             return call(trainer, *args, **kwargs)
     if accumulator.phase is Phase.IDLE:
+        if parts.triggers.is_starting:
+            trainer.resume()
         open_window(trainer)
     samples = fetcher.examples_as_fetched(first_argument(args, kwargs, "batch"))
     step = accumulator.begin_step(samples, fetcher.is_last, parts.state.global_step + 1)
@@ -54,18 +57,38 @@ def step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
     if is_shared and parts.strategy.share_skip(False):
         raise SkipBody
     if accumulator.window.passes is not None and not step.is_in_part:
-        accumulator.keep_pass(Pass(trainer, functools.partial(step_body, body), args, kwargs))
+        accumulator.keep_pass(
+            RepeatablePass(trainer, functools.partial(step_body, body), args, kwargs)
+        )
     step.weigh(batch, checked_weight(trainer.batch_weight(batch)))
     if is_shared:
-        offer_to_keep_step(trainer, step.weight)
+        _offer_passes(trainer, step.weight)
     if parts.precision.dtype is None:
         result = body(trainer, *args, **kwargs)
     else:
         with parts.precision.autocast():
             result = body(trainer, *args, **kwargs)
-    if "step" in parts.blueprint.overridden:
+    if "step" in overrides_of(trainer).stages:
         _after_override(trainer, step, result)
     return result
+
+
+def _offer_passes(trainer: Stages, weight: float) -> None:
+    """Tell the other shards of this rank's coming passes, so that they need not ask before each."""
+    parts, overrides = trainer._loop_parts, overrides_of(trainer)
+    accumulator = parts.accumulator
+    if not parts.strategy.is_sharded or overrides.may_call_model:
+        return
+    if (calls := trainer.model_calls_per_batch()) is None:
+        return
+    batches = 1
+    # Otherwise the step was called by hand, or is being run again.
+    is_from_data = accumulator.batches == accumulator.window.steps and parts.recorder.scores is None
+    if is_from_data and not overrides.may_skip_batches:
+        assert parts.data.train is not None
+        left_in_window = accumulator.size - accumulator.window.steps
+        batches += min(left_in_window, parts.data.train.batches_ahead())
+    parts.strategy.offer(weight, batches, calls)
 
 
 def batch_skipped(trainer: Stages, result: Any) -> Any:
@@ -152,9 +175,11 @@ def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> 
         if loss is None:
             raise SkipBody
     try:
+        if parts.unused_gradients.is_due_to_trace:
+            parts.unused_gradients.trace(loss, parts.optimizers.parameters())
         if is_last and accumulator.closes_window:
             overlap_if_possible(trainer, loss)
-        if "backward" in parts.blueprint.overridden and loss.requires_grad:
+        if "backward" in overrides_of(trainer).stages and loss.requires_grad:
             accumulator.scale_when_differentiated(loss)
         return body(trainer, loss, *args[1:], **kwargs)
     except BaseException:
@@ -175,9 +200,35 @@ def _micro_batch_for_backward(trainer: Stages) -> MicroBatch:
         )
     if step is not None and not step.current_weight():
         raise SkipBody
+    if parts.triggers.is_starting:
+        raise TrainingError(
+            "train() called backward() before the run had resumed, so a checkpoint would replace "
+            "that update. Call self.resume() first."
+        )
     if accumulator.phase is Phase.IDLE:
         open_window(trainer)
     if step is not None:
         return step
     fetched = parts.fetcher.latest
     return accumulator.micro_batch_outside_step(fetched, fetched.examples if fetched else 0)
+
+
+def record(parts: Parts, name: str, value: Any) -> None:
+    """A number that is recorded within a step counts by the weight of its batch."""
+    step = parts.accumulator.step
+    if step is None or parts.accumulator.phase in (Phase.FINAL, Phase.APPLIED):
+        parts.recorder.record(name, value, in_step=False, weight=None)
+    else:
+        weight = step.current_weight() if step.is_in_part else None
+        parts.recorder.record(name, value, in_step=True, weight=weight)
+
+
+def all_gather(parts: Parts, tensor: Tensor, is_training: bool) -> Tensor:
+    if not isinstance(tensor, Tensor) or not tensor.dim():
+        raise TrainingError("all_gather() joins rows of a tensor. For other values, use gather().")
+    if parts.ranks.size == 1:
+        return tensor
+    if not is_training:
+        return collectives.all_gather_in_evaluation(tensor, parts.ranks)
+    accumulator = parts.accumulator
+    return collectives.all_gather(tensor, parts.ranks, lambda: accumulator.window.reference or 1.0)

@@ -10,13 +10,11 @@ from ...distributed.comm import checksum
 from ...errors import TrainingError
 from ...optimization.accumulator import Phase
 from ...optimization.micro_batch import MicroBatch
+from ...optimization.nonfinite import gradients_are_finite
 from ..parts import Parts
-from ..stages import Call, Stages, is_customised
+from ..setup.validation import check_parts
+from ..stages import Call, Stages, overrides_of
 
-_CAN_SKIP_UPDATE = frozenset({"pre-optimizer-step", "around-optimizer-step"})
-_AFTER_A_WINDOW = _CAN_SKIP_UPDATE | {"post-optimizer-step", "around-step", "post-step"}
-_AFTER_BACKWARD = frozenset({"around-backward", "post-backward"})
-_LOOP_STAGES = frozenset({"epoch", "step", "optimizer_step"})
 _STEPPED_BY_HAND = (
     "step() called the optimizer's own step(), which leaves out accumulation, clipping and the "
     "other processes, and the loop would apply the gradients again. Call self.optimizer_step() in "
@@ -27,14 +25,12 @@ _STEPPED_BY_HAND = (
 def open_window(trainer: Stages) -> None:
     parts = trainer._loop_parts
     optimizers = parts.optimizers
+    parts.unused_gradients.check(optimizers.parameters)
     if optimizers.needs_check:
-        parts.check_for_training()
-    may_recompute = (
-        optimizers.need_closure()
-        or "optimizer_step" in parts.blueprint.overridden
-        or not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
-    )
+        check_parts(parts)
+    may_recompute = overrides_of(trainer).may_recompute or optimizers.need_closure()
     parts.accumulator.open(optimizers.parameters, keep_passes=may_recompute)
+    parts.nonfinite.open_window()
     if parts.accumulator.step is not None:
         parts.accumulator.continue_step(parts.state.global_step + 1)
         if parts.config.max_steps is None and parts.config.scheduler != "constant":
@@ -47,9 +43,7 @@ def open_window(trainer: Stages) -> None:
 
 
 def _has_a_choice(trainer: Stages) -> bool:
-    return trainer._loop_parts.optimizers.are_named and is_customised(
-        trainer, "active_optimizers", "pre", "around", "post"
-    )
+    return trainer._loop_parts.optimizers.are_named and overrides_of(trainer).chooses_optimizers
 
 
 def _choose_optimizers(trainer: Stages) -> None:
@@ -90,6 +84,7 @@ def whole_update(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> A
         raise
     finally:
         drop_window(parts)
+    parts.nonfinite.give_up_if_hopeless(parts.state.global_step)
     return result
 
 
@@ -105,7 +100,7 @@ def _is_time_to_update(trainer: Stages) -> bool:
                 "that in place of loss.backward()."
             )
         return True
-    if "step" in parts.blueprint.overridden:
+    if "step" in overrides_of(trainer).stages:
         adopt_bare_gradients(trainer, step)
     if not accumulator.closes_window and accumulator.phase is Phase.COLLECTING:
         step.note_early_request()  # an override may call this for every micro-batch
@@ -125,7 +120,8 @@ def _close_window(trainer: Stages) -> None:
     optimizers.drop_inactive_gradients()
     if not took_part:
         accumulator.open(optimizers.parameters, keep_passes=False)
-    totals = accumulator.close(_may_skip(trainer), parts.ranks.size == 1 or _may_ask(trainer))
+    may_ask = parts.ranks.size == 1 or _may_ask(trainer)
+    totals = accumulator.close(overrides_of(trainer).may_skip_update, may_ask)
     parts.state.count_samples(totals.samples)
     if totals.steps and parts.ranks.size > 1 and _has_a_choice(trainer):
         if not took_part:
@@ -139,7 +135,7 @@ def _refuse_unless_harmless(parts: Parts) -> None:
     if not (parts.accumulator.is_plain and is_unclipped):
         raise TrainingError(_STEPPED_BY_HAND)
     if parts.optimizers.have_new_gradients():
-        if "optimizer_step" not in parts.blueprint.overridden:
+        if "optimizer_step" not in parts.overrides.stages:
             raise TrainingError(_STEPPED_BY_HAND)
         parts.accumulator.note_step_by_hand()  # the override may do nothing
 
@@ -155,37 +151,27 @@ def _refuse_different_choices(parts: Parts) -> None:
 
 def overlap_if_possible(trainer: Stages, loss: Tensor) -> None:
     """For a window's last loss. Code that follows `backward` is to see its own gradients."""
-    parts = trainer._loop_parts
-    events = trainer._callback_plan.events_that_may_act
-    if "backward" in parts.blueprint.overridden or not _AFTER_BACKWARD.isdisjoint(events):
-        return
-    parameters = parts.optimizers.active_parameters()
-    parts.accumulator.overlap(loss, parameters, _may_skip(trainer), _may_ask(trainer))
-
-
-def _may_skip(trainer: Stages) -> bool:
-    return not _CAN_SKIP_UPDATE.isdisjoint(trainer._callback_plan.events_in_use)
+    parts, overrides = trainer._loop_parts, overrides_of(trainer)
+    if not overrides.acts_after_backward:
+        parameters = parts.optimizers.active_parameters()
+        parts.accumulator.overlap(loss, parameters, overrides.may_skip_update, _may_ask(trainer))
 
 
 def _may_ask(trainer: Stages) -> bool:
-    """If no rank may, they need not meet again after this update."""
+    """Whether this rank could still set a control flag. If none can, they skip one collective."""
     parts = trainer._loop_parts
-    return (
-        not _LOOP_STAGES.isdisjoint(parts.blueprint.overridden)
-        or not _AFTER_A_WINDOW.isdisjoint(trainer._callback_plan.events_in_use)
-        or parts.inbox.has_news()
-        or parts.saver.pending is not None
-    )
+    is_saving = parts.checkpointer.writer.pending is not None
+    return overrides_of(trainer).may_set_flags or parts.inbox.has_news() or is_saving
 
 
 def _finish_gradients(parts: Parts) -> bool:
-    """False if they have overflowed."""
+    """False if they have overflowed in fp16."""
     optimizers = parts.optimizers
-    optimizers.report_parameters_left_out()
     if parts.precision.scaler and not parts.precision.unscale(optimizers.active_parameters()):
+        parts.nonfinite.undo_if_spoilt()
         return False
     if (max_norm := parts.config.max_grad_norm) is not None:
-        parts.state.note_gradient_norm(optimizers.clip(max_norm))
+        parts.state.grad_norm_on_device = optimizers.clip(max_norm)
     return True
 
 
@@ -201,15 +187,36 @@ def _outside_autocast(parts: Parts, call: Call, /, *args: Any, **kwargs: Any) ->
         torch.clear_autocast_cache()
 
 
+def checks_finiteness(parts: Parts) -> bool:
+    return parts.config.skip_nonfinite and not parts.inbox.control.handles_nonfinite
+
+
 def update_skipped(trainer: Stages, result: Any) -> Any:
-    trainer._loop_parts.ranks.any("optimizer_step", True)
+    trainer._loop_parts.ranks.tally("optimizer_step", True, False)
     return result
+
+
+def _must_skip(parts: Parts) -> bool:
+    """Whether another rank's callback has skipped the update, or its gradients are not finite."""
+    was_open_to_callbacks = parts.accumulator.totals.may_be_skipped
+    is_known = parts.precision.scaler is not None and not was_open_to_callbacks
+    is_checked = checks_finiteness(parts) and not is_known
+    is_spoilt = is_checked and not gradients_are_finite(parts.optimizers.active_parameters())
+    # Otherwise all ranks have the same gradients, and come to the same verdict.
+    may_differ = was_open_to_callbacks or (is_checked and parts.strategy.is_sharded)
+    if parts.ranks.size > 1 and may_differ:
+        skipped, spoilt = parts.ranks.tally("optimizer_step", False, is_spoilt)
+        if skipped.max:
+            return True
+        is_spoilt = bool(spoilt.max)
+    if is_spoilt:
+        parts.nonfinite.skip(parts.state.global_step + 1)
+    return is_spoilt
 
 
 def update_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
     parts = trainer._loop_parts
-    may_be_skipped = parts.ranks.size > 1 and parts.accumulator.totals.may_be_skipped
-    if may_be_skipped and parts.ranks.any("optimizer_step", False):
+    if _must_skip(parts):
         raise SkipBody
     parts.optimizers.note_rates()
     parts.model.weights.before_update()
@@ -225,14 +232,14 @@ def _settle(parts: Parts, applied: bool) -> None:
     accumulator = parts.accumulator
     totals, window = accumulator.totals, accumulator.window
     accumulator.settle()
+    parts.nonfinite.keep_window(applied)
     if totals.batches and parts.data.train is not None:
         parts.data.train.commit(totals.batches)
-        parts.origin.note_progress()
     if not totals.steps:
         return
     parts.state.count_window(applied)
     parts.recorder.end_window(window.losses, window.weight)
-    parts.agenda.note_window(applied)
+    parts.triggers.note_window(applied)
     if applied:
         parts.optimizers.note_update()
         parts.console.advance()
@@ -249,5 +256,7 @@ def drop_window(parts: Parts) -> None:
     """Whatever is left of it, so that nothing leaks into the next."""
     if parts.accumulator.phase is not Phase.APPLIED:
         parts.recorder.discard_window()
+    if parts.nonfinite.has_open_window:
+        parts.nonfinite.undo_window()
     parts.optimizers.clear_gradients()
     parts.accumulator.reset()

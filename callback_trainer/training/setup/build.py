@@ -10,22 +10,26 @@ from pydantic import ValidationError
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ...checkpoint.model_description import describe_model
 from ...config.callback_specs import build_callback
+from ...config.credentials import remember
 from ...config.errors import ConfigError, explain
 from ...config.recipes import config_class_of
 from ...config.run_files import fresh_name
 from ...config.schema import TrainerConfig
 from ...core.errors import CallbackError
+from ...data.loaders import in_order
 from ...data.source import DataSource
 from ...distributed import launch
-from ...distributed.comm import Ranks
 from ...distributed.kernels import settle_kernels
 from ...distributed.placement import Placing
 from ...randomness import derive_seed, seed_everything
-from ..loop.hooks import attach_hooks
+from ..model import Model
+from ..overrides import Overrides
 from ..parts import Arguments, Parts
 from ..stages import Stages
 from . import validation
+from .hooks import attach_hooks
 
 
 def own_config(trainer: object, config: Any) -> TrainerConfig:
@@ -48,15 +52,13 @@ def own_config(trainer: object, config: Any) -> TrainerConfig:
 
 def start(trainer: Any, config: Any, arguments: Arguments, callbacks: Any) -> None:
     config = trainer.config = own_config(trainer, config)
-    launch.adopt_launcher_settings(config)
-    device = trainer.device = launch.choose_device(config.device)
-    trainer.accelerator = launch.connect(device)
-    ranks = Ranks(tensor_parallel=config.tensor_parallel)
+    device, trainer.accelerator, ranks = launch.join_job(config)
+    trainer.device = device
     trainer.rank, trainer.world_size = ranks.rank, ranks.size
     folder = config.output_dir or Path("runs", fresh_name())
     config.output_dir, seed = ranks.on_main("init", lambda: (folder.absolute(), _seed_of(config)))
-    parts = Parts(config, arguments, device, ranks, seed)
-    parts.blueprint.note_class(type(trainer), [s.method for s in trainer._callback_plan.stages])
+    overrides = Overrides.of(type(trainer), trainer._callback_plan)
+    parts = Parts(config, arguments, overrides, device, ranks, seed)
     trainer.state, trainer.control = parts.state, parts.inbox.control
     trainer._loop_parts = parts
     if config.seed is not None:
@@ -78,12 +80,14 @@ def _add_callbacks(trainer: Stages, callbacks: Any) -> None:
         )
     for entry in map(build_callback, trainer._loop_parts.config.callbacks):
         _add_callback(trainer, entry)
-        trainer._loop_parts.blueprint.note_callback_of_recipe(entry)
+        trainer._loop_parts.blueprint.callbacks_of_recipe.append(entry)
     for entry in callbacks:
         _add_callback(trainer, entry)
 
 
 def _add_callback(trainer: Stages, entry: Any) -> None:
+    # So that a token which it holds is hidden in tracebacks too.
+    remember({k: v for k, v in getattr(entry, "__dict__", {}).items() if isinstance(v, str | dict)})
     trainer.add_callback(entry)
     for callback in trainer._callback_plan.registrations[-1].callbacks:
         if callback.event in ("pre-init", "around-init"):
@@ -112,6 +116,7 @@ def checked_model(trainer: object, model: Any) -> nn.Module:
 def place_model(trainer: Stages, created: Any) -> nn.Module:
     parts, model = trainer._loop_parts, checked_model(trainer, created)
     parts.precision.check_model(model)
+    description = describe_model(model)
     hooks = Placing(
         parallelize=trainer.parallelize,
         init_weights=trainer.init_weights,
@@ -120,7 +125,7 @@ def place_model(trainer: Stages, created: Any) -> nn.Module:
     parts.strategy.place(model, parts.arguments.optimizer, hooks)
     settle_kernels(model, parts.notices.warn_once)
     placed = _compiled(model, parts.config.compile)
-    parts.set_model(placed, is_rebuilt=parts.arguments.model is None)
+    parts.slot.current = Model(placed, description, parts.ranks, parts.arguments.model is None)
     return placed
 
 
@@ -131,7 +136,8 @@ def _compiled(model: nn.Module, backend: bool | str) -> nn.Module:
         )
     if not backend:
         return model
-    compiled: Any = torch.compile(model, backend="inductor" if backend is True else backend)
+    backend = "inductor" if backend is True else backend
+    compiled: Any = torch.compile(model, backend=backend, **launch.compile_options())
     return compiled  # type: ignore[no-any-return]
 
 
@@ -157,24 +163,33 @@ def one_loader(trainer: Stages, data: Any, split: str) -> DataLoader[Any]:
 
 def evaluation_sources(trainer: Stages, data: Any) -> dict[str, DataSource]:
     splits = trainer._loop_parts.data
-    return (
-        splits.evaluation if data is None else splits.sources_for(loader_for(trainer, data, "eval"))
-    )
+    if data is not None:
+        return splits.sources_for(loader_for(trainer, data, "eval"))
+    if not splits.evaluation:
+        raise ConfigError(
+            "There is nothing to evaluate. Pass eval_data, or return it from create_data."
+        )
+    return splits.evaluation
 
 
 def prediction_source(trainer: Stages, data: Any) -> DataSource:
-    return trainer._loop_parts.data.source_for(one_loader(trainer, data, "eval"), "eval")
+    return trainer._loop_parts.data.source_for(in_order(one_loader(trainer, data, "eval")), "eval")
 
 
-def checked_optimizer(trainer: Stages, optimizer: Any) -> Any:
-    trainer._loop_parts.optimizers.set_optimizers(optimizer)
-    trainer._loop_parts.optimizers.check(trainer._loop_parts.model.unwrapped)
-    return optimizer
+def build_optimizers(trainer: Any) -> None:
+    parts = trainer._loop_parts
+    with validation.refusing_unread_keys(trainer):
+        optimizer = trainer.create_optimizer()
+        parts.optimizers.set_optimizers(optimizer)
+        parts.optimizers.check(parts.model.unwrapped)
+        trainer.optimizer = optimizer
+        trainer.scheduler = trainer.create_scheduler()
 
 
 def finish(trainer: Stages) -> None:
     parts = trainer._loop_parts
-    parts.blueprint.note_settings(parts.config)
+    parts.blueprint.fix(parts.config, parts.config.fixed_keys)
+    parts.blueprint.is_built = True
     validation.after_building(trainer)
     attach_hooks(trainer)
     # The same model everywhere, but not the same dropout.

@@ -1,6 +1,5 @@
 """Writing a trainer's recipe."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,19 @@ from pydantic_core import to_jsonable_python
 from ...checkpoint.errors import writing
 from ...config.hooks import hook_path
 from ...config.imports import import_path_of
-from ...config.registry import BUILT_IN_CALLBACKS, BUILT_IN_TRAINERS
+from ...config.registry import BUILT_IN_TRAINERS
 from ...config.run_files import CONFIG, replace_text
 from ...config.yaml_files import format_yaml
-from ..loop.hooks import SaveHooks, StepHooks
+from ..checkpointer.settings import built_in_spec
 from ..stages import Stages
+from .hooks import SaveHooks, StepHooks
 
 
 def dump_recipe(trainer: Stages, path: Path | None) -> str:
     parts, config = trainer._loop_parts, trainer._loop_parts.config
     # Python's values first: JSON has no infinity, which max_grad_norm may be.
-    plain = config.model_dump(exclude={"hooks"}) | {"hooks": config.hooks.model_dump(mode="json")}
+    plain = config.dump_for_recipe(exclude={"hooks"})
+    plain["hooks"] = config.hooks.model_dump(mode="json")
     values = {"trainer": _name_of(type(trainer))} | to_jsonable_python(plain, fallback=repr)
     in_code = [name for name, part in parts.arguments._asdict().items() if part is not None]
     in_code += [key for key, hooks in config.hooks if not all(map(hook_path, hooks))]
@@ -30,7 +31,7 @@ def dump_recipe(trainer: Stages, path: Path | None) -> str:
         if not accounted_for and not any(
             entry is other for other in parts.blueprint.callbacks_of_recipe
         ):
-            if spec := _built_in_spec(registration.given):
+            if spec := built_in_spec(registration.given):
                 values["callbacks"].append(spec)
             else:
                 in_code.append(registration.callbacks[0].name)
@@ -54,14 +55,3 @@ def _name_of(cls: Any) -> str:
         return str(names[0])
     # A path works in a new process too, where nothing has registered the name.
     return import_path_of(cls) or str(names[0] if names else cls.__name__)
-
-
-def _built_in_spec(callback: Any) -> dict[str, Any] | None:
-    name = type(callback).__name__
-    built_in = BUILT_IN_CALLBACKS.get(name, "") == import_path_of(type(callback))
-    if not (built_in and dataclasses.is_dataclass(callback)):
-        return None
-    fields = (field.name for field in dataclasses.fields(callback) if field.init)
-    return {
-        name: to_jsonable_python({key: getattr(callback, key) for key in fields}, fallback=repr)
-    }

@@ -1,23 +1,56 @@
 """Seeing that nothing which the user has set goes without effect."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from ...config.choices import is_changed
 from ...config.errors import ConfigError
 from ...config.schema import TrainerConfig
-from ...optimization.factories import contradicted_key
-from ...optimization.schedules import Schedule
+from ...optimization.factories import contradicted_keys
+from ...optimization.schedules import SCHEDULE_KEYS, Schedule
 from ..parts import Parts
 from ..stages import Stages
 
-_TOO_LATE = (
-    "config.{} was changed after the trainer was built, which has no effect. Change it in a "
-    "pre-init callback, or build a new trainer."
-)
-
 
 def can_evaluate(parts: Parts) -> bool:
-    return bool(parts.data.evaluation) or "evaluate" in parts.blueprint.overridden
+    return bool(parts.data.evaluation) or "evaluate" in parts.overrides.stages
+
+
+class _WatchedConfig:
+    """Stands in for a config, and notes which keys are read."""
+
+    def __init__(self, config: TrainerConfig, read: set[str]) -> None:
+        vars(self).update(_config=config, _read=read)
+
+    def __getattr__(self, name: str) -> Any:
+        self._read.add(name)
+        return getattr(self._config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config, name, value)
+
+
+@contextlib.contextmanager
+def refusing_unread_keys(trainer: Any) -> Iterator[None]:
+    """An override may make the optimizer in its own way, but must look at the keys that are set."""
+    config, optimizers = trainer._loop_parts.config, trainer._loop_parts.optimizers
+    read: set[str] = set()
+    object.__setattr__(trainer, "config", _WatchedConfig(config, read))
+    try:
+        yield
+    finally:
+        object.__setattr__(trainer, "config", config)
+    unused = contradicted_keys(optimizers.as_dict().values(), config)
+    if not any(isinstance(each.scheduler, Schedule) for each in optimizers.by_name.values()):
+        unused += [key for key in SCHEDULE_KEYS if is_changed(config, key)]
+    for key in unused:
+        if key not in read and "model_dump" not in read:
+            raise ConfigError(
+                f"The config sets {key} to {getattr(config, key)}, but the optimizer and the "
+                f"scheduler are made without it. Use self.config.{key} where they are made, or "
+                "remove the key."
+            )
 
 
 def after_building(trainer: Stages) -> None:
@@ -28,66 +61,51 @@ def after_building(trainer: Stages) -> None:
         raise ConfigError("greater_is_better is about metric_for_best. Set that too, or neither.")
     if config.load_best_at_end and not config.metric_for_best:
         raise ConfigError("load_best_at_end needs metric_for_best. Set that too, as in `loss`.")
-    parts.agenda.configure(config, can_evaluate(parts))
-    _check_evaluation(trainer)
-    _report_unused_keys(trainer, config)
-
-
-def _check_evaluation(trainer: Stages) -> None:
-    parts, config = trainer._loop_parts, trainer._loop_parts.config
-    needs = [key for key in ("metric_for_best", "eval_delay") if is_changed(config, key)]
-    if parts.optimizers.plateau_schedulers():
-        needs.append("A ReduceLROnPlateau scheduler")
-    if needs and config.eval_every is None:
-        trainer.report(f"{needs[0]} needs evaluations, and eval_every is off.", "WARNING")
+    parts.triggers.can_evaluate = can_evaluate(parts)
+    needs = _needs_of_evaluation(parts)
     if isinstance(config.eval_every, int):
         needs.append("eval_every")
     if needs and not can_evaluate(parts):
         raise ConfigError(f"{needs[0]} needs evaluations, but there is no eval_data. Pass some.")
 
 
-def _report_unused_keys(trainer: Stages, config: TrainerConfig) -> None:
-    """An override or a callback made the part, and may have used the key in a way of its own."""
-    optimizers = trainer._loop_parts.optimizers
-    key = contradicted_key(optimizers.as_dict().values(), config)
-    if key is not None:
-        trainer.report(
-            f"The config sets {key} to {getattr(config, key)}, which the optimizer does not have. "
-            f"Use self.config.{key} where the optimizer is made, or remove the key.",
-            "WARNING",
-        )
-    schedulers = [each.scheduler for each in optimizers.by_name.values()]
-    if is_changed(config, "scheduler") and not any(isinstance(s, Schedule) for s in schedulers):
-        trainer.report(
-            f"The config sets scheduler to {config.scheduler}, but another one is in use.",
-            "WARNING",
-        )
+def _needs_of_evaluation(parts: Parts) -> list[str]:
+    needs = [key for key in ("metric_for_best", "eval_delay") if is_changed(parts.config, key)]
+    if parts.optimizers.plateau_schedulers():
+        needs.append("A ReduceLROnPlateau scheduler")
+    return needs
 
 
 def before_training(trainer: Any) -> None:
     parts = trainer._loop_parts
-    if key := parts.blueprint.changed_key(parts.config):
-        raise ConfigError(_TOO_LATE.format(key))
+    parts.blueprint.refuse_changes(parts.config)
     for name in ("model", "optimizer"):
         if getattr(trainer, name, None) is None:
             raise ConfigError(
                 f"trainer.{name} has been removed. Assign one, or build a new trainer."
             )
-    parts.check_for_training()
+    check_parts(parts)
     parts.strategy.check_batches(parts.data.train and parts.data.train.batches_per_epoch())
-    parts.agenda.configure(parts.config, can_evaluate(parts))
+    parts.evaluator.best.criterion()  # refuses a metric whose direction is not known
+    config = parts.config
+    if config.export_at_end or config.export_every or config.load_best_at_end:
+        tokenizer, loader = trainer.tokenizer, trainer.train_dataloader
+        parts.model.exporter.check(tokenizer, loader, config.export_dtype, parts.notices.say)
+    # A callback or an override of the loop can ask for evaluations through `control`.
+    may_ask = trainer._callback_plan.events_in_use or parts.overrides.stages - {"loss", "eval_step"}
+    needs = _needs_of_evaluation(parts)
+    if needs and config.eval_every is None and not may_ask:
+        raise ConfigError(f"{needs[0]} needs evaluations, and eval_every is off. Set it.")
 
 
-def after_training(trainer: Stages, moved: bool) -> None:
-    parts = trainer._loop_parts
-    if key := parts.blueprint.changed_key(parts.config):
-        parts.notices.warn_once(_TOO_LATE.format(key))
-    if (
-        moved
-        and not parts.agenda.has_trained
-        and parts.saver.durable_step < parts.state.global_step
-    ):
-        parts.notices.warn_once(
-            "train() made its updates without epoch() or iter_batches(), so they were not logged, "
-            "evaluated or saved. Take the batches from one of those."
+def check_parts(parts: Parts) -> None:
+    """Before training, and again whenever the model or an optimizer has been replaced."""
+    model = parts.model
+    if parts.ranks.size > 1 and not model.is_placed:
+        raise ConfigError(
+            "trainer.model was replaced, and the processes would train different models. "
+            "Return it from create_model(), or from a post-create-model callback."
         )
+    parts.optimizers.check(model.unwrapped)
+    parts.unused_gradients.watch(model.named_parameters(), parts.optimizers.parameters())
+    parts.nonfinite.watch(model.unwrapped if parts.config.skip_nonfinite else None)

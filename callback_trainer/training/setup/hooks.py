@@ -31,12 +31,14 @@ def _position(trainer: Stages, step: int) -> dict[str, Any]:
     return {
         "step": step,
         "epoch": trainer._loop_parts.state.epoch,
-        "total_step": trainer._loop_parts.total_steps(),
+        "total_step": trainer._loop_parts.length.total_steps(),
         "total_epoch": trainer._loop_parts.config.epoch_limit,
     }
 
 
 class StepHooks:
+    """The callback that calls `after_train_step`."""
+
     def __init__(self) -> None:
         self._clock = time.perf_counter()
 
@@ -67,6 +69,8 @@ class StepHooks:
 
 
 class SaveHooks:
+    """The callback that calls the hooks for saved folders."""
+
     def post_commit_callback(self, trainer: Stages, path: Path, step: int, kind: str) -> None:
         for hook in getattr(trainer._loop_parts.config.hooks, _AFTER_COMMIT[kind]):
             hook(checkpoint=path, **_position(trainer, step))
