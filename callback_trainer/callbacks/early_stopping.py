@@ -1,29 +1,35 @@
 """Ending a run that has stopped improving."""
 
 import dataclasses
+from typing import Any
 
 from pydantic.dataclasses import dataclass
 
-from ..config.errors import ConfigError
-from ..config.schema import Positive, Rate
-from ..core.markers import priority
-from ..metrics import best
-from ..training.trainer import Trainer
+from callback_trainer import ConfigError, Positive, Rate, Trainer, priority
+
 from .base import CHECKED, PerTrainer, SavedFields
 
 
 @dataclasses.dataclass
 class Patience(SavedFields):
+    """One trainer's best score, and how many evaluations have not improved on it."""
+
     best: float | None = None
     bad_evaluations: int = 0
+    scores_since: int = 0
+    """The trainer's `state.scores_since` for these scores. It changes with the evaluation data."""
+    _own_evaluation_at: int | None = None
+    """The latest step at which an evaluation that a callback started has counted."""
     _has_warned: bool = False
 
 
 @dataclass(config=CHECKED, eq=False)
 class EarlyStopping(PerTrainer[Patience]):
-    """Stops a run whose metric no longer improves. Only the loop's own evaluations count.
+    """Stops a run whose metric no longer improves.
 
-    The run stays ended when it is resumed, unless `patience` is raised.
+    The loop's own evaluations count. With `eval_every` off, so does a callback's `evaluate()` on
+    `eval_data`. The run stays ended when it is resumed, unless `patience` is raised. The count
+    starts again for other evaluation data.
     """
 
     metric: str | None = None
@@ -41,53 +47,58 @@ class EarlyStopping(PerTrainer[Patience]):
     def pre_train_callback(self, trainer: Trainer) -> None:
         if not trainer.control.can_evaluate:
             raise ConfigError("EarlyStopping needs evaluations, but there is no eval_data.")
-        name, greater = self._criterion(trainer)
+        criterion = trainer.criterion(self.metric, self.greater_is_better)
         if self.greater_is_better is None and trainer.config.progress:
-            trainer.report(f"For EarlyStopping, {best.describe_direction(name, greater)}.")
+            trainer.report(f"For EarlyStopping, {criterion}.")
         self._stop_if_out_of_patience(trainer)
 
     def post_load_callback(self, trainer: Trainer) -> None:
+        self.state_for(trainer)._own_evaluation_at = None
         self._stop_if_out_of_patience(trainer)
 
     @priority(100)  # after callbacks that add metrics
-    def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        if trainer.control.serving != "evaluate":  # a callback may score other data
-            self._warn_if_nothing_counts(trainer)
+    def post_evaluate_callback(
+        self, trainer: Trainer, metrics: dict[str, float], data: Any
+    ) -> None:
+        state, is_the_loops = self._patience(trainer), trainer.control.serving == "evaluate"
+        if not is_the_loops and not self._counts_own_evaluation(trainer, data):
             return
-        state, (name, greater) = self.state_for(trainer), self._criterion(trainer)
-        score = best.metric_named(name, metrics)
-        if best.is_better(score, state.best, greater, self.min_delta):
+        if state._own_evaluation_at == trainer.global_step:
+            return  # these weights have been counted
+        if not is_the_loops:
+            state._own_evaluation_at = trainer.global_step
+        criterion = trainer.criterion(self.metric, self.greater_is_better)
+        score = criterion.score(metrics)
+        if criterion.is_better(score, state.best, self.min_delta):
             state.best, state.bad_evaluations = score, 0
         else:
             state.bad_evaluations += 1
         self._stop_if_out_of_patience(trainer)
 
-    def _warn_if_nothing_counts(self, trainer: Trainer) -> None:
+    def _counts_own_evaluation(self, trainer: Trainer, data: Any) -> bool:
+        if trainer.config.eval_every is not None or not trainer.control.is_training:
+            return False
         state = self.state_for(trainer)
-        is_idle = trainer.config.eval_every is None and state.best is None
-        if is_idle and trainer.control.is_training and not state._has_warned:
+        if state.best is None and not state._has_warned:
             state._has_warned = True
             trainer.report(
-                "EarlyStopping does not count a callback's own call of evaluate(), and eval_every "
-                "is off. Set trainer.control.should_evaluate there instead.",
+                "eval_every is off, so EarlyStopping counts a callback's own evaluate() on "
+                "eval_data, and none on other data. Set trainer.control.should_evaluate there "
+                "instead, which counts for the best checkpoint too.",
                 "WARNING",
             )
+        return data is None or data is trainer.eval_data
 
-    def _criterion(self, trainer: Trainer) -> tuple[str, bool]:
-        config = trainer.config
-        name, greater = self.metric or best.main_metric(config), self.greater_is_better
-        if greater is None and best.is_main_metric(name, config):
-            greater = best.greater_is_better(config)
-        if greater is None:
-            greater = best.known_direction(name, config)
-        if greater is None:
-            raise ConfigError(
-                f"Tell EarlyStopping which way {name} improves: set greater_is_better."
-            )
-        return name, greater
+    def _patience(self, trainer: Trainer) -> Patience:
+        """The state, started again if the evaluation data has changed."""
+        state = self.state_for(trainer)
+        if state.scores_since != trainer.state.scores_since:
+            state.scores_since = trainer.state.scores_since
+            state.best, state.bad_evaluations = None, 0
+        return state
 
     def _stop_if_out_of_patience(self, trainer: Trainer) -> None:
-        count = self.state_for(trainer).bad_evaluations
+        count = self._patience(trainer).bad_evaluations
         if count >= self.patience:
             trainer.control.should_stop = True
             trainer.report(f"EarlyStopping ends the run: {count} evaluations without improvement.")

@@ -58,6 +58,7 @@ class Rollback(PerTrainer[RollbackState]):
     def pre_train_callback(self, trainer: Trainer) -> None:
         if trainer.config.log_every is None:
             raise ConfigError("Rollback watches the logged loss, but log_every is null. Set it.")
+        trainer.control.handles_nonfinite = True
         if self.state_for(trainer).has_begun or trainer.global_step:
             self._catch_up(trainer)
         else:

@@ -80,6 +80,20 @@ def test_patience_is_counted_across_a_resume_and_an_ended_run_stays_ended():
     assert stopping(scores, patience=4).train().global_step == 6
 
 
+def test_early_stopping_counts_a_callbacks_evaluation_if_the_loop_makes_none():
+    own = "post-epoch", lambda trainer: trainer.evaluate() and None
+    settings = {"eval_data": floats([1]), "eval_every": None, "epochs": 9}
+    assert linear([1], own, EarlyStopping(patience=2), **settings).train().global_step == 3
+
+
+def test_patience_starts_again_for_other_evaluation_data():
+    change = at_step(2, lambda trainer: setattr(trainer, "eval_data", floats([5])))
+    trainer = linear(
+        [1] * 9, EarlyStopping(patience=2), change, eval_data=floats([1]), eval_every=1
+    )
+    assert trainer.train().global_step == 4
+
+
 def test_early_stopping_does_not_guess():
     with pytest.raises(ConfigError, match="greater_is_better"):
         stopping([1], metric="style").train()
