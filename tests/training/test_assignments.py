@@ -214,7 +214,7 @@ def test_a_model_that_is_assigned_needs_its_optimizer():
     [
         ("pre_step_callback", print, "add_callback"),
         ("post_log_callback", None, "add_callback"),
-        ("pre_setp_callback", print, "Did you mean 'pre_step_callback'"),
+        ("pre_setp_callback", print, "set pre_step_callback on the class"),
         ("loss", print, "hides the wrapped method loss"),
     ],
 )

@@ -70,7 +70,7 @@ def test_what_counts_is_the_gradient_that_callbacks_leave(value, expected):
 def test_a_sparse_gradient_is_checked_too():
     class Lookup(Linear):
         def loss(self, batch):
-            return self.model(torch.zeros(1, dtype=torch.long)).sum() * batch.sum()
+            return (self.model(torch.zeros(1, dtype=torch.long)) * batch).sum()
 
     model = nn.Embedding(2, 1, sparse=True, _weight=torch.zeros(2, 1))
     data = [torch.tensor(value) for value in (1.0, math.nan, 1.0)]

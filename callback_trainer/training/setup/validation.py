@@ -92,7 +92,8 @@ def before_training(trainer: Any) -> None:
         tokenizer, loader = trainer.tokenizer, trainer.train_dataloader
         parts.model.exporter.check(tokenizer, loader, config.export_dtype, parts.notices.say)
     # A callback or an override of the loop can ask for evaluations through `control`.
-    may_ask = trainer._callback_plan.events_in_use or parts.overrides.stages - {"loss", "eval_step"}
+    in_the_loop = {"train", "epoch", "step", "optimizer_step", "log"}
+    may_ask = trainer._callback_plan.events_in_use or parts.overrides.stages & in_the_loop
     needs = _needs_of_evaluation(parts)
     if needs and config.eval_every is None and not may_ask:
         raise ConfigError(f"{needs[0]} needs evaluations, and eval_every is off. Set it.")
