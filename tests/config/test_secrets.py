@@ -114,6 +114,21 @@ def test_a_secret_is_written_nowhere_even_if_an_error_quotes_it(place, service, 
         build_trainer("run/config.yaml")
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_a_recipe_keeps_its_reference_to_the_environment_and_runs_again(place, monkeypatch):
+    monkeypatch.setenv("GIVEN", SECRET)
+    build_trainer(recipe(max_steps=1, **place("${env:GIVEN}"))).train()
+    monkeypatch.setenv("GIVEN", "dummy-rotated-77b3")
+    again = build_trainer("run/config.yaml", ["max_steps=2"])
+    assert dict(again.config) == dict(
+        JudgedConfig(**dict(again.config) | place("dummy-rotated-77b3"))
+    )
+    assert again.train().global_step == 2 and files_with("dummy-") == []
+    monkeypatch.delenv("GIVEN")
+    with pytest.raises(ConfigError, match="variable GIVEN, which is not set"):
+        build_trainer("run/config.yaml")
+
+
 def test_the_environment_gives_other_settings_too_and_a_variables_name_can_mark_a_secret(
     monkeypatch,
 ):
@@ -178,7 +193,11 @@ def test_built_in_callbacks_use_their_secrets_and_show_none(service):
         {"callbacks": [{"Mirror": f"s3://key:{SECRET}@bucket"}]},
         {"callbacks": [{"Mirror": None, "options": {"secret": SECRET}}]},
         {"callbacks": [{"Mirror": {"url": f"s4://key:{SECRET}@bucket"}}]},
+        {"callbacks": [{"Track": {"options": {"api_key": SECRET}}}]},
+        {"api_key": [SECRET * 9]},
+        {"judge": [{"password": SECRET}]},
         {"apikey": SECRET},
+        {"optimizer": f"https://me:{SECRET}@host"},
     ],
 )
 def test_a_mistake_is_refused_without_its_secret(settings):

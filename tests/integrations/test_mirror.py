@@ -250,6 +250,25 @@ def test_another_runs_copy_is_never_touched():
     assert steps_in("copy/checkpoints") == [2, 4]
 
 
+def test_a_new_folder_does_not_fetch_the_run_of_another_program():
+    train_until(4)
+    before = contents("copy")
+    with pytest.raises(CheckpointError, match="(?s)seed.*a URL of its own"):
+        mirrored(run="second", seed=5).train()
+    assert contents("copy") == before and steps_in("second/checkpoints") == []
+
+
+def test_a_folder_that_was_emptied_and_used_again_holds_another_run():
+    train_until(4)
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(CheckpointError, match="holds another run"):
+        mirrored(resume=False).train()
+    hard_job("run", max_steps=2).train()
+    with pytest.raises(CheckpointError, match="holds another run"):
+        mirrored().train()
+    assert steps_in("copy/checkpoints") == [2, 4]
+
+
 def test_a_run_stops_copying_when_another_has_taken_the_store():
     def other_run_starts(trainer):
         wait_for(lambda: Path("copy/train_result.json").exists())

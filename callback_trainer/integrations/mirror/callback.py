@@ -23,7 +23,7 @@ from ...core.errors import UserError
 from ...core.markers import priority
 from ...training.control import Ending
 from ...training.trainer import Trainer
-from .claim import Claim
+from .claim import OTHER_RUN_REMEDY, Claim
 from .copier import Copier, cause_of, pause_after
 from .fetch import Fetcher
 from .saves import local_folders, without_exports
@@ -154,6 +154,11 @@ class Mirror(PerTrainer[MirrorState]):
         step(look)
         with tempfile.TemporaryDirectory() as preview:
             while may_resume and (name := step(lambda: fetcher.next_to_fetch(Path(preview)))):
+                try:
+                    trainer.check_same_run(Path(preview))
+                except CheckpointError as error:
+                    cause = str(error).replace(preview, f"its {name}")
+                    raise CheckpointError(self._signed(f"{cause} {OTHER_RUN_REMEDY}")) from None
                 if step(lambda: fetcher.fetch(name)):
                     break
         step(lambda: fetcher.finish(is_at_start))
