@@ -224,6 +224,3 @@ def map_values(
         return change(place, value)
     new = {key: map_values(item, change, (*place, str(key)), within) for key, item in old.items()}
     return value if all(new[key] is old[key] for key in old) else new
-
-
-hide_in_spec = dict  # until config/schema.py drops its serializer
