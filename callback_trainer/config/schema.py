@@ -48,6 +48,10 @@ class TrainerConfig(Settings):
     """How often to go through the data. Without this and `max_steps`, once."""
     max_steps: Positive | None = None
     """How many updates to make. The first limit that is reached ends the run."""
+    limit_train_batches: Positive | None = None
+    """End each training epoch after so many batches, on each process."""
+    limit_eval_batches: Positive | None = None
+    """End each evaluation after so many batches, on each process."""
 
     batch_size: Positive = 8
     """Examples in a micro-batch, on each process."""
@@ -55,6 +59,8 @@ class TrainerConfig(Settings):
     """The same for evaluating and predicting. By default, `batch_size`."""
     gradient_accumulation_steps: Positive = 1
     """Micro-batches in an update, on each process."""
+    micro_batch_size: Positive | Literal["auto"] | None = None
+    """Split each batch into parts of so many examples. `auto` splits when memory runs out."""
     shuffle: bool = True
     """Train in another order in each epoch. Iterable data is never shuffled."""
     drop_last: bool = False
@@ -154,7 +160,7 @@ class TrainerConfig(Settings):
         | {"num_workers", "iterable_sharding", "seed", "optimizer", "fused_optimizer"}
         | {"learning_rate", "weight_decay", "no_decay", "scheduler", "warmup_steps", "warmup_ratio"}
         | {"device", "mixed_precision", "compile", "strategy", "shard_size", "tensor_parallel"}
-        | {"progress", "hooks", "callbacks"}
+        | {"progress", "hooks", "callbacks", "limit_train_batches", "limit_eval_batches"}
     )
     """The keys that parts are built from. Changing one on a built trainer is refused."""
     neutral_keys: ClassVar[frozenset[str]] = frozenset(
@@ -163,7 +169,7 @@ class TrainerConfig(Settings):
         | {"log_every", "log_first_step", "save_every", "snapshot_every", "snapshot_minutes"}
         | {"export_every", "save_at_end", "export_at_end", "export_dtype", "load_best_at_end"}
         | {"progress", "keep_last", "async_save", "stall_minutes", "timeout_minutes"}
-        | {"iterable_sharding", "hooks", "callbacks"}
+        | {"iterable_sharding", "hooks", "callbacks", "micro_batch_size"}
     )
     """The keys in which a finished run may differ when it is started again."""
 
