@@ -115,7 +115,9 @@ def measure(model: Any, probe: Probe, lean: Callable[[FastPaths], LeanLoss] | No
     if gap(logits[0, :_SHARED], logits[1, :_SHARED]) > rounding:
         return Traits(sees_ahead=True)
     traits = Traits(own_loss=_own_loss(model, probe))
-    if lean is None or traits.own_loss == "more" or not _calls_loss_function(model, probe):
+    if lean is None or traits.own_loss in ("more", "unknown"):
+        return traits
+    if not _calls_loss_function(model, probe):
         return traits
     expected = label_losses(logits, probe.labels)
 
@@ -150,7 +152,7 @@ def _own_loss(model: Any, probe: Probe) -> OwnLoss:
 
     output = run(probe.labels)
     if getattr(output, "loss", None) is None or output.loss.ndim:
-        return "other"
+        return "unshifted"
     count = (probe.labels != IGNORED_LABEL).sum()
     cross_entropy = label_losses(output.logits, probe.labels).sum() / count
     if torch.isclose(output.loss.float(), cross_entropy, rtol=1e-5):
@@ -159,7 +161,12 @@ def _own_loss(model: Any, probe: Probe) -> OwnLoss:
     unlabelled = torch.full_like(probe.labels, IGNORED_LABEL)
     only_first = torch.cat([probe.inputs["input_ids"][:, :1], unlabelled[:, 1:]], 1)
     counts_first = not torch.isclose(run(only_first).loss, run(unlabelled).loss, equal_nan=True)
-    return "other" if counts_first and output.logits.shape[1] == _LENGTH else "more"
+    if not counts_first or output.logits.shape[1] != _LENGTH:  # prompt tuning does come before it
+        return "more"
+    unshifted = nn.functional.cross_entropy(output.logits.flatten(0, 1), probe.labels.flatten())
+    rounding = max(1e-5, 2 * torch.finfo(output.logits.dtype).eps)
+    is_plain = torch.isclose(output.loss.float(), unshifted.float(), rtol=rounding)
+    return "unshifted" if is_plain else "unknown"
 
 
 def _calls_loss_function(model: Any, probe: Probe) -> bool:

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...config.errors import ConfigError
 from ...data.batches import IGNORED_LABEL
 from ..model import transformers
 from .layout import HostBatch, is_packed, is_padded
 from .lean import FastPaths, LeanLoss
 
-OwnLoss = Literal["cross-entropy", "more", "other"]
+OwnLoss = Literal["cross-entropy", "more", "unshifted", "unknown"]
 _TOKEN_KEYS = ("input_ids", "attention_mask", "position_ids")
 
 
@@ -25,7 +26,13 @@ class Traits:
     sees_ahead: bool = False
     """Whether its logits depend on later tokens."""
     own_loss: OwnLoss = "cross-entropy"
-    """That of the next token; `more`, such as a router's loss too; or of `other` tokens."""
+    """What the model's `loss` is.
+
+    - `cross-entropy` of each next token.
+    - `more` than that, such as a router's loss too.
+    - `unshifted`: the cross-entropy of labels that the caller must shift. So is having no loss.
+    - `unknown`: it takes shifted labels too, but is not their cross-entropy.
+    """
     paths: FastPaths = dataclasses.field(default_factory=FastPaths)
 
 
@@ -39,6 +46,12 @@ class Scorer:
 
     def loss(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         """The model's mean loss, and the cross-entropy alone if the loss holds more than that."""
+        if self._own_loss == "unknown":
+            raise ConfigError(
+                "The model's own loss is not one of the next token, nor plain cross-entropy, so "
+                "what it should learn is not known. Write `loss` in a subclass, for example from "
+                "log_probabilities(batch)."
+            )
         packed = is_packed(batch, self._on_host)
         if not (packed or is_padded(batch, self._on_host)):
             return self._plain_loss(batch)
@@ -71,7 +84,7 @@ class Scorer:
         return -losses.view(batch["labels"].shape)
 
     def _plain_loss(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
-        if self._own_loss == "other":
+        if self._own_loss == "unshifted":
             return self._plain_losses(batch, 1.0).sum() / _count(batch["labels"]), None
         output = self._model(**batch, use_cache=False)
         if self._own_loss == "cross-entropy":
