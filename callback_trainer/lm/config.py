@@ -86,7 +86,6 @@ def _check_model_options(options: dict[str, Any]) -> dict[str, Any]:
         "dtype": "Set the key `dtype` beside model_options.",
         "torch_dtype": "Set the key `dtype` beside model_options.",
         "device_map": "The trainer places the model: set `device` or `strategy`.",
-        "token": "The run's files would show it: set the variable HF_TOKEN.",
     }
     for key, remedy in remedies.items():
         if key in options:

@@ -1,7 +1,7 @@
 """Loading the model that a recipe names."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,14 @@ from .adapters import base_of
 from .config import LMConfig
 from .sharded_load import MustLoadWhole, open_pretrained
 
-_HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "trust_remote_code", "local_files_only")
+_HUB_OPTIONS = (
+    "revision",
+    "subfolder",
+    "cache_dir",
+    "trust_remote_code",
+    "local_files_only",
+    "token",
+)
 
 
 def transformers() -> Any:
@@ -87,13 +94,17 @@ def padding_token(tokenizer: Any) -> int:
     return int(tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id)
 
 
-def share_padding(model: Any, tokenizer: Any) -> None:
-    """A head that judges a sequence reads its last token that is not padding.
+def share_padding(model: Any, tokenizer: Any, stops: Collection[int]) -> None:
+    """Give the model and its tokenizer one padding token, with which no answer stops.
 
-    The model and its tokenizer must agree on that token, in training and in the export.
+    A head that judges a sequence reads its last token that is not padding, in the export too.
     """
-    if tokenizer.pad_token_id is None:
-        tokenizer.pad_token = tokenizer.eos_token
+    special = [token for token, kind in tokenizer.added_tokens_decoder.items() if kind.special]
+    unusable = {None, tokenizer.eos_token_id, *stops}
+    if usable := [token for token in (tokenizer.pad_token_id, *special) if token not in unusable]:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(usable[0])
+    else:
+        tokenizer.add_special_tokens({"pad_token": "<|padding|>"})
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._compat.language_models import replaced_loss_function
 from ..data.batches import IGNORED_LABEL, to_device
 from ..randomness import preserved_randomness
-from .loss.hidden_states import base_of, head_can_be_called_apart
+from .loss.hidden_states import head_can_be_called_apart, inner_model
 from .loss.layout import HostBatch
 from .loss.lean import FastPaths, LeanLoss
 from .loss.log_probs import OwnLoss, Traits, label_losses
@@ -129,7 +129,7 @@ def measure(model: Any, probe: Probe, lean: Callable[[FastPaths], LeanLoss] | No
         return stayed_on and gap(found, expected) <= rounding + 1e-6  # type: ignore[arg-type]
 
     traits.paths.headless = works(FastPaths(headless=True), probe.batch, expected)
-    if traits.paths.headless and only_attends(base_of(model)):
+    if traits.paths.headless and only_attends(inner_model(model)):
         positions = torch.arange(_LENGTH, device=probe.device).expand(3, -1)
         columns = {"input_ids": probe.inputs["input_ids"], "position_ids": positions}
         packed = {key: _packed(rows, 0) for key, rows in columns.items()}
@@ -171,7 +171,7 @@ def _own_loss(model: Any, probe: Probe) -> OwnLoss:
 
 def _calls_loss_function(model: Any, probe: Probe) -> bool:
     """Whether the model hands the logits of its tokens to `loss_function`, for us to replace."""
-    base, lengths = base_of(model), []
+    base, lengths = inner_model(model), []
     if not head_can_be_called_apart(model):
         return False
 

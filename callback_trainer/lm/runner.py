@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..config.errors import ConfigError
 from .config import LMConfig
 from .loss.head_outputs import head_outputs
-from .loss.hidden_states import base_of
+from .loss.hidden_states import inner_model
 from .loss.lean import FastPaths, LeanLoss
 from .loss.log_probs import Scorer, Traits
 from .loss.unpadding import CPU_PASS_COST, GPU_PASS_COST
@@ -46,9 +46,9 @@ class ModelRunner:
         traits = self._traits_of(model)
         if traits.sees_ahead:
             raise ConfigError(
-                f"{type(base_of(model)).__name__} sees the tokens that it is to predict: changing "
-                "a later token changed its logits for an earlier one. Use a causal model. Some "
-                "encoders become one with `model_options: {is_decoder: true}`."
+                f"{type(inner_model(model)).__name__} sees the tokens that it is to predict: "
+                "changing a later token changed its logits for an earlier one. Use a causal model. "
+                "Some encoders become one with `model_options: {is_decoder: true}`."
             )
         called = model if compiled is None else compiled
         return Scorer(called, traits.own_loss, self._lean(model, traits.paths), self._on_host)

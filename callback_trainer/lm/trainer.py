@@ -190,14 +190,14 @@ class LMTrainer(Trainer):
                     f"{type(self).__name__} needs a model with {key}={value}, not {found}. Load "
                     f"one so, with {self.model_class}."
                 )
+        if not predicts_tokens(model):
+            share_padding(model, self.tokenizer, corpus.learnt_stops)
         known = min(self.__loaded_tokens, model.get_input_embeddings().num_embeddings)
         self.__new_token_ids = range(known, len(self.tokenizer))
         prepare_model(model, config, len(self.tokenizer))
         if is_named:
             model = with_adapters_of(config.model, model, config.model_options)
         stop_also_at(model, corpus.learnt_stops)
-        if not predicts_tokens(model):
-            share_padding(model, self.tokenizer)
         return model
 
     def load_frozen(

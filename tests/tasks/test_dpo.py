@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 from support import ROOT, ask, at_step, weights
-from tiny_lm import END, causal_lm, make_model
+from tiny_lm import END, PAIRS, causal_lm, make_model, random_model
 
 from callback_trainer import ConfigError, LoRA, Trainer, TrainingError, build_trainer
 
+SIDES = ("chosen", "rejected")
 ROWS = [
     {"prompt": "so " * (n * 7 % 30) + "?", "chosen": "yes" + "!" * n, "rejected": "no" * (6 - n)}
     for n in range(6)
@@ -158,3 +159,98 @@ def test_the_example_on_a_tiny_model(tiny):
     assert history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert history[-1]["eval_loss"] < 0.6 and history[-1]["eval_preferred"] > 0.7
     assert "perplexity" not in history[-1]
+
+
+def losses(trainer):
+    return [record["loss"] for record in trainer.train().log_history]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "noise"),
+    [
+        ("falcon", {"hidden_dropout": 0.3, "attention_dropout": 0.3}),
+        ("mixtral", {"router_jitter_noise": 0.3, "num_local_experts": 2}),
+        ("opt", {"layerdrop": 0.5, "ffn_dim": 16}),
+    ],
+)
+def test_a_model_that_has_not_moved_has_no_margin(kind, noise, checkpointing):
+    sizes = {"vocab_size": 258, "hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+    config = transformers.AutoConfig.for_model(kind, **sizes | noise)
+    model, calls = transformers.AutoModelForCausalLM.from_config(config), []
+    settings = {"max_steps": 2, "log_every": 1, "activation_checkpointing": checkpointing}
+    trainer = dpo(make_model("base"), ROWS, given={"model": model}, learning_rate=0, **settings)
+    norm = next(m for name, m in model.named_modules() if ".0." in name and "norm" in name)
+    norm.register_forward_pre_hook(lambda *_: calls.append(torch._C._current_graph_task_id()))
+    assert losses(trainer) == pytest.approx([math.log(2)] * 2, abs=1e-5)
+    assert any(task != -1 for task in calls) == checkpointing
+    assert all(getattr(model.config, key) == value for key, value in noise.items())
+
+
+def test_a_model_that_is_random_in_any_mode_is_refused(tiny):
+    model = random_model()
+    model.model.norm.register_forward_hook(lambda *call: call[2] + torch.randn_like(call[2]))
+    with pytest.raises(ConfigError, match="random even in evaluation"):
+        dpo(tiny, ROWS, given={"model": model})
+
+
+def test_loaded_adapters_are_part_of_the_reference_also_after_a_resume(tiny):
+    tuned = causal_lm(tiny, PAIRS, LoRA(), learning_rate=0.05)
+    tuned.train()
+    export = tuned.export()
+
+    def job(run, *callbacks):
+        return dpo(tiny, ROWS, LoRA(), *callbacks, output_dir=run, max_steps=3, log_every=1)
+
+    whole, paused = job("whole"), job("run", at_step(1, ask("pause")))
+    for trainer in (whole, paused):
+        trainer.load_weights(export)
+    expected = losses(whole)
+    assert expected[0] == pytest.approx(math.log(2), abs=1e-5)
+    paused.train()
+    assert losses(job("run")) == expected
+
+
+def test_adapters_that_the_user_froze_stay_frozen(tiny):
+    trainer = dpo(tiny, ROWS, LoRA(), max_steps=3)
+    frozen = [weight for name, weight in trainer.model.named_parameters() if "lora_A" in name]
+    before = [weight.requires_grad_(False).clone() for weight in frozen]
+    trainer.train()
+    assert all(map(torch.equal, frozen, before))
+
+
+@pytest.mark.parametrize("callbacks", [[], [LoRA()]])
+def test_loaded_weights_are_not_scored_against_themselves(tiny, callbacks):
+    def job():
+        return dpo(tiny, ROWS, *callbacks, given={"eval_data": ROWS}, max_steps=3)
+
+    trained, unprepared, prepared = job(), job(), job()
+    margin, export = trained.train().log_history[-1]["eval_margin"], trained.export()
+    unprepared.load_weights(export)
+    with pytest.raises(TrainingError, match="reference of the loaded weights"):
+        unprepared.evaluate()
+    prepared.score_reference()
+    prepared.load_weights(export)
+    assert margin > 0.01 and prepared.evaluate()["eval_margin"] == pytest.approx(margin, abs=1e-5)
+
+
+def test_pairs_that_do_not_differ_are_dropped_but_still_predicted(tiny, capsys):
+    rows = [("a", "b", "c"), ("a", "b", "b"), ("a", "bbbbbx", "bbbbby")]
+    rows = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows]
+    trainer = dpo(tiny, rows, max_length=4)
+    assert learnt(trainer) == [[f"b{END}", f"c{END}"]]
+    assert "2 dropped because the two answers do not differ" in capsys.readouterr().err
+    assert len(trainer.predict(rows)) == 3
+    with pytest.raises(ConfigError, match="Row 2 cannot be scored"):
+        trainer.predict([rows[0], rows[0] | {"prompt": "long"}])
+
+
+def test_a_prompt_that_whole_chats_lack_is_kept_or_refused(tiny):
+    system, question = {"role": "system", "content": "Rhyme."}, {"role": "user", "content": "Hi"}
+    chats = {side: [question, {"role": "assistant", "content": side}] for side in SIDES}
+    trainer = dpo(tiny, [chats | {"prompt": [system]}, chats | {"prompt": [system, question]}])
+    expected = trainer.tokenizer.apply_chat_template([system, *chats["chosen"]], return_dict=False)
+    assert [p[0]["input_ids"].tolist() for p in trainer.train_dataloader.dataset] == [expected] * 2
+    with pytest.raises(ConfigError, match="line 1: .* lack the `prompt`"):
+        dpo(tiny, [chats | {"prompt": "Another question"}])

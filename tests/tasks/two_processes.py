@@ -7,6 +7,7 @@ from pathlib import Path
 from tiny_lm import causal_lm
 
 from callback_trainer import LoRA
+from callback_trainer.lm import ReferenceTrainer
 from callback_trainer.lm.data.tokenize import RowEncoder
 
 JOBS = {
@@ -14,7 +15,27 @@ JOBS = {
     "merged": ("pairs.jsonl", [LoRA(merge=True)], {"added_tokens": ["so "], "export_at_end": True}),
     "dpo": ("preferences.jsonl", [], {"trainer": "dpo"}),
     "dpo with LoRA": ("preferences.jsonl", [LoRA()], {"trainer": "dpo"}),
+    "reward": ("preferences.jsonl", [], {"trainer": "reward", "export_at_end": True}),
+    "reward with LoRA": (
+        "preferences.jsonl",
+        [LoRA()],
+        {"trainer": "reward", "export_at_end": True, "activation_checkpointing": True},
+    ),
+    "frozen reference": ("pairs.jsonl", [], {"trainer": "anchored"}),
 }
+
+
+class Anchored(ReferenceTrainer):
+    name = "anchored"
+    reference_is_live = True
+
+    def loss(self, batch):
+        scores = self.log_probabilities(batch, per_token=True)
+        drift = scores - self.reference_log_probabilities(batch, per_token=True)
+        return (drift.square() - scores).sum() / self.count_labels(batch)
+
+    def batch_weight(self, batch):
+        return self.count_labels(batch)
 
 
 def run(job, strategy, processes):

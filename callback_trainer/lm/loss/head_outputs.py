@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...config.errors import ConfigError
 from ...data.batches import to_device
-from .hidden_states import base_of
+from .hidden_states import inner_model
 from .layout import is_right_padded
 from .log_probs import flattened, model_inputs
 from .packed_attention import KnownRows
@@ -24,7 +24,7 @@ def head_outputs(
     """With a `pass_cost`, rows of unlike length go through the model in separate groups."""
     inputs = flattened(model_inputs(model, batch))
     # The model finds a row's last token by its own padding token, and not by the mask.
-    padding = base_of(model).config.get_text_config().pad_token_id
+    padding = inner_model(model).config.get_text_config().pad_token_id
     if padding is not None and "attention_mask" in inputs:
         inputs["input_ids"] = inputs["input_ids"].where(inputs["attention_mask"] != 0, padding)
     mask = None
@@ -50,11 +50,11 @@ def _in_groups(
 
 
 def _logits(model: Any, inputs: Mapping[str, Any]) -> Tensor:
-    keeps_cache = getattr(base_of(model).config.get_text_config(), "use_cache", False)
+    keeps_cache = getattr(inner_model(model).config.get_text_config(), "use_cache", False)
     logits: Tensor = model(**inputs, **{"use_cache": False} if keeps_cache else {}).logits
     if logits.ndim != 2:
         raise ConfigError(
-            f"{type(base_of(model)).__name__} gives outputs for each token, and not for each "
+            f"{type(inner_model(model)).__name__} gives outputs for each token, and not for each "
             "sequence. Load the model with AutoModelForSequenceClassification."
         )
     return logits

@@ -26,14 +26,14 @@ _Step = tuple[Any, tuple[Any, ...]]
 _PER_ELEMENT = ("mul", "div", "__truediv__", "__rmul__", "tanh", "float", "contiguous", "to")
 
 
-def base_of(model: Any) -> Any:
+def inner_model(model: Any) -> Any:
     """The transformers model inside peft's wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def head_can_be_called_apart(model: Any) -> bool:
     """Whether the lean loss could call the head itself. A trial pass must then confirm it."""
-    base = base_of(model)
+    base = inner_model(model)
     head = base.get_output_embeddings()
     is_fsdp_unit = hasattr(head, "unshard")  # its weight is whole only within its own call
     return head is not None and not is_fsdp_unit and not has_custom_loss_function(base)
@@ -44,7 +44,7 @@ def run_headless(model: Any, inputs: dict[str, Any], then: Then) -> Tensor | Non
 
     `then` runs within the forward pass, where FSDP has the head's weight whole.
     """
-    base, tokens = base_of(model), inputs["input_ids"]
+    base, tokens = inner_model(model), inputs["input_ids"]
     head = base.get_output_embeddings()
     states: list[Tensor] = []
     results: list[tuple[Tensor, object]] = []

@@ -18,7 +18,7 @@ from ..._compat.language_models import attention_kernel
 from ..._compat.saved_tensors import fewer_activations
 from ...randomness import random_state, set_random_state
 from .chunked_ce import head_losses
-from .hidden_states import Finish, Then, base_of, run_headless
+from .hidden_states import Finish, Then, inner_model, run_headless
 from .layout import HostBatch
 from .packed_attention import KnownRows, flash_arguments
 from .unpadding import (
@@ -50,7 +50,7 @@ class LeanLoss:
         self, model: Any, paths: FastPaths, device: torch.device, sharded: bool, checkpointed: bool
     ) -> None:
         self._model, self._paths, self._device, self._sharded = model, paths, device, sharded
-        self._config = base_of(model).config.get_text_config()
+        self._config = inner_model(model).config.get_text_config()
         # FSDP frees weights behind autograd's back, and checkpointing keeps next to nothing anyway.
         self._keeps_as_usual = sharded or checkpointed
 
@@ -99,7 +99,7 @@ class LeanLoss:
         trim = not self._length_matters(batch)
         if not (trim and self._paths.shared_sequences):
             return self.separate_rows(batch, trim)
-        kernel = attention_kernel(base_of(self._model))
+        kernel = attention_kernel(inner_model(self._model))
         if "flash" in kernel:  # its kernel for rows of unlike length takes one sequence
             if batch.positions is not None:
                 return [end_to_end(stretches_of(batch.labels, batch.positions, trim), batch.labels)]
@@ -119,7 +119,7 @@ class LeanLoss:
         finishes: list[Finish] = []
 
         def losses(hidden: Tensor, indices: Tensor) -> Tensor:
-            head, targets = base_of(self._model).get_output_embeddings(), batch.targets(indices)
+            head, targets = inner_model(self._model).get_output_embeddings(), batch.targets(indices)
             width = self._config.vocab_size
             return head_losses(head, finishes[-1], hidden, targets, width, summed, temperature)
 
@@ -147,7 +147,7 @@ class LeanLoss:
                 return run_headless(self._model, inputs, then)
         positions = batch.positions_of(step)
         inputs["position_ids"] = batch.on_device(positions)
-        if "flash" in attention_kernel(base_of(self._model)):
+        if "flash" in attention_kernel(inner_model(self._model)):
             inputs |= flash_arguments(step.lengths, self._device)
         rows = KnownRows(step.lengths, longest=int(positions.max()) + 1)
         with rows.told():

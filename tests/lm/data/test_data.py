@@ -262,7 +262,6 @@ def test_dtype_options_and_a_template_file_reach_the_model(tiny, capsys):
     assert causal_lm(tiny, CALLS, chat_template="other").tokenizer.chat_template == WITH_CALLS
     for settings, message in [
         ({"model_options": {"colour": 1}}, "colour.*Check model_options"),
-        ({"model_options": {"token": "x"}}, "HF_TOKEN"),
         ({"chat_template": "./missing.jinja"}, "is not a file"),
         ({"dtype": "bf16", "given": {"model": trainer.model}}, "a model was passed in"),
     ]:
