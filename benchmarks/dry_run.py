@@ -33,7 +33,7 @@ def pretend_to_be_one_of(size):
     dist.all_gather_object = lambda values, value, group=None: echo(values, value)
     mock.patch(
         "callback_trainer.distributed.comm._FEW", 1
-    ).start()  # a fake all-gather fills nothing
+    ).start()  # a fake exchange fills nothing
     dist.gather_object = lambda value, values, dst, group=None: echo(values, value)
 
 

@@ -95,8 +95,9 @@ class Ranks:
         return list(map(Reduced, *(column[: len(values)].tolist() for column in columns)))
 
     def _gather_rows(self, row: np.ndarray) -> tuple[np.ndarray, ...]:
-        rows = np.empty((self.size, _WIDTH))
-        dist.all_gather(list(map(torch.from_numpy, rows)), torch.from_numpy(row), self.group)
+        # As an all-to-all, which takes one round. gloo's all-gather goes round a ring.
+        copies, rows = np.tile(row, (self.size, 1)), np.empty((self.size, _WIDTH))
+        dist.all_to_all_single(torch.from_numpy(rows), torch.from_numpy(copies), group=self.group)
         return rows.sum(0), rows.max(0), rows.min(0)
 
     def _reduce_rows(self, row: np.ndarray) -> tuple[np.ndarray, ...]:
