@@ -1,4 +1,4 @@
-"""The commands that build a trainer: `demo`, `train` and `callbacks`."""
+"""The commands that train: `demo` and `train`."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config.devices import parse_device
 from ..config.errors import ConfigError
-from ..config.recipes import Recipe, Source, build_trainer, config_class_of
+from ..config.recipes import Recipe, Source, config_class_of
 from ..config.registry import find_callback
 from ..diagnostics.trace import trace_callbacks
 
@@ -17,10 +17,6 @@ def demo(arguments: argparse.Namespace) -> int:
 
 def train(arguments: argparse.Namespace) -> int:
     return _run(arguments.recipe, arguments)
-
-
-def show_callbacks(arguments: argparse.Namespace) -> None:
-    print(build_trainer(arguments.recipe, arguments.overrides).describe_callbacks())
 
 
 def _run(source: Source, arguments: argparse.Namespace) -> int:

@@ -49,7 +49,7 @@ def split_by_own_plan(model: nn.Module, mesh: Any) -> None:
     # A language model's loss takes the head's weight whole, to avoid making all the logits.
     head = getattr(owner, "get_output_embeddings", lambda: None)()
     for name, _ in owner.named_parameters():
-        if _generic(name) in plan:
+        if _generic(name).replace(".base_layer", "") in plan:  # also under an adapter
             raise ConfigError(f"The tp_plan splits the bare parameter {name}. {_OWN_PLAN}")
     for name, module in list(owner.named_modules()):
         if (style := plan.get(name, plan.get(_generic(name)))) is None:
