@@ -31,9 +31,7 @@ def pretend_to_be_one_of(size):
 
     dist.new_group = dist.distributed_c10d.new_group = fake_group
     dist.all_gather_object = lambda values, value, group=None: echo(values, value)
-    mock.patch(
-        "callback_trainer.distributed.comm._FEW", 1
-    ).start()  # a fake exchange fills nothing
+    mock.patch("callback_trainer.distributed.comm._FEW", 1).start()  # a fake exchange fills nothing
     dist.gather_object = lambda value, values, dst, group=None: echo(values, value)
 
 

@@ -71,7 +71,7 @@ class Ranks:
                 f"tensor_parallel is {tensor_parallel}, but the number of processes is "
                 f"{self.size}. Start a multiple of {tensor_parallel}, or lower tensor_parallel."
             )
-        self.tensor_size = self.ranks_per_batch = tensor_parallel
+        self.ranks_per_batch = tensor_parallel
         """So many neighbouring ranks read the same data, and compute each batch together."""
         self.data_rank, self.data_size = self.rank // tensor_parallel, self.size // tensor_parallel
         """Which share of the data this process reads, and how many shares there are."""

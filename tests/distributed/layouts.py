@@ -246,6 +246,7 @@ def each_optimizer():
 def without_syncs():
     def updates(layout):
         settings = {"data": points(40), "log_every": 5, "mixed_precision": "bf16"}
+        settings["skip_nonfinite"] = False  # that reads one number in each update
         with refusing_syncs(DEVICE) as watch:
             return job(layout, *watch, **settings).train().global_step
 
@@ -281,9 +282,10 @@ def collectives():
             trainer.train()
         return counts[1] - counts[0]
 
-    fsdp = LAYOUTS["fsdp"]
+    fsdp = LAYOUTS["fsdp"] | {"skip_nonfinite": False}
     return {
         "ddp": in_one_update({}),
+        "with skip_nonfinite": in_one_update(LAYOUTS["fsdp"], cls=Steady),
         "any loss": in_one_update(fsdp),
         "a steady loss": in_one_update(fsdp, cls=Steady),
         "and pre-step": in_one_update(fsdp, ("pre-step", lambda trainer: None), cls=Steady),

@@ -78,6 +78,7 @@ def test_shards_drawn_from_scratch_differ_and_their_copies_do_not(seen):
 def test_a_collective_comes_before_a_pass_only_where_the_ranks_passes_can_differ(seen):
     # Each update has two micro-batches, and one collective at its end.
     expected = {"ddp": 1, "any loss": 5, "a steady loss": 2, "and pre-step": 3}
+    expected["with skip_nonfinite"] = 3  # no rank sees all shards of the gradients
     assert seen("collectives") == [expected] * 4
 
 

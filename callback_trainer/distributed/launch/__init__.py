@@ -1,13 +1,11 @@
 """Finding this process's place in the job that a launcher has started."""
 
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
 
 from ...config.schema import TrainerConfig
-from .. import groups
 from ..comm import Ranks
 from .accelerate_flags import adopt_launcher_settings, compile_options
 from .connection import connect
@@ -15,10 +13,8 @@ from .devices import choose_device, peak_memory_mb, wait_for_device
 
 __all__ = [
     "Job",
-    "adopt_launcher_settings",
     "choose_device",
     "compile_options",
-    "connect",
     "join_job",
     "peak_memory_mb",
     "wait_for_device",
@@ -39,7 +35,3 @@ def join_job(config: TrainerConfig) -> Job:
     device = choose_device(config.device)
     accelerator = connect(device, config.timeout_minutes)
     return Job(device, accelerator, Ranks(tensor_parallel=config.tensor_parallel))
-
-
-def set_timeout(timeout: timedelta, ranks: Ranks) -> None:
-    groups.set_timeout(timeout.total_seconds() / 60 - 1)

@@ -23,7 +23,7 @@ from .restarts import connect_through_launcher
 _BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 
 
-def connect(device: torch.device, timeout_minutes: float = 30) -> Accelerator:
+def connect(device: torch.device, timeout_minutes: float) -> Accelerator:
     """Also makes `device` the current one. Processes that are connected already stay so."""
     was_connected = dist.is_initialized()
     if device.type == "cuda":

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..comm import Ranks, checksum
-from ..dtensor import scale_gradients as scale_gradients
+from ..dtensor import scale_gradients
 from ..join.sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm
 from ..placement import Placing
 from ..placement.buckets import buckets, split
