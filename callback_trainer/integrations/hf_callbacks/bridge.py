@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from ...metrics.best import is_better, metric_named
+from ...metrics.best import Criterion
 from ...metrics.records import plain_values
 from ...randomness import random_state, set_random_state
 from ...training.model import modes_of, set_modes
@@ -124,8 +124,9 @@ class Bridge:
         """After `on_evaluate`: any earlier, and early stopping would never see an improvement."""
         name = self.args.metric_for_best_model
         if name in metrics or f"eval_{name}" in metrics:
-            score, best = metric_named(name, metrics), self.state.best_metric
-            if is_better(score, best, self.args.greater_is_better):
+            criterion = Criterion(name, self.args.greater_is_better)
+            score = criterion.score(metrics)
+            if criterion.is_better(score, self.state.best_metric):
                 self.state.best_metric, self.state.best_global_step = score, self.state.global_step
 
     def state_dict(self) -> dict[str, Any]:
