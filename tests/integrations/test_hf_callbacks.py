@@ -50,6 +50,7 @@ def test_losses_and_events_match_transformers_trainer(tiny, every):
         PAIRS[:22],
         callback,
         eval_share=0.1,
+        eval_split="random",  # exactly two rows
         batch_size=4,
         shuffle=False,
         scheduler="linear",
