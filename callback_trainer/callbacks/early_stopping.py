@@ -27,8 +27,8 @@ class Patience(SavedFields):
 class EarlyStopping(PerTrainer[Patience]):
     """Stops a run whose metric no longer improves.
 
-    The loop's own evaluations count. With `eval_every` off, so does a callback's `evaluate()` on
-    `eval_data`. The run stays ended when it is resumed, unless `patience` is raised. The count
+    The loop's own evaluations count. With `eval_every` off, so does a callback's `evaluate()` without
+    arguments. The run stays ended when it is resumed, unless `patience` is raised. The count
     starts again for other evaluation data.
     """
 
@@ -82,12 +82,12 @@ class EarlyStopping(PerTrainer[Patience]):
         if state.best is None and not state._has_warned:
             state._has_warned = True
             trainer.report(
-                "eval_every is off, so EarlyStopping counts a callback's own evaluate() on "
-                "eval_data, and none on other data. Set trainer.control.should_evaluate there "
-                "instead, which counts for the best checkpoint too.",
+                "eval_every is off, so EarlyStopping counts a callback's own evaluate(), but not "
+                "evaluate(data). Set trainer.control.should_evaluate there instead, which counts "
+                "for the best checkpoint too.",
                 "WARNING",
             )
-        return data is None or data is trainer.eval_data
+        return data is None
 
     def _patience(self, trainer: Trainer) -> Patience:
         """The state, started again if the evaluation data has changed."""

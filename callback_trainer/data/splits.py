@@ -28,26 +28,9 @@ class Splits:
         self.seed, self._sharding, self._ranks, self._warn = seed, sharding, ranks, warn
         self.train: DataSource | None = None
         self.evaluation: dict[str, DataSource] = {}
-        self.replaced_at: int | None = None
-        """The step at which the training data was last replaced, if it was during the run."""
-        self._is_as_saved = True
 
-    def set_train(self, loader: DataLoader[Any] | None, step: int | None = None) -> None:
+    def set_train(self, loader: DataLoader[Any] | None) -> None:
         self.train = None if loader is None else self.source_for(loader, "train")
-        self.replaced_at, self._is_as_saved = step, True
-
-    def note_loaded(self, replaced_at: int | None) -> None:
-        self._is_as_saved = replaced_at == self.replaced_at
-
-    def warn_unless_as_saved(self) -> None:
-        """Once pre-epoch has had its chance to assign the data again."""
-        if not self._is_as_saved:
-            self._is_as_saved = True
-            self._warn(
-                "train_data was replaced during this run, and a checkpoint does not hold data, so "
-                "this epoch may read other data than it should. Choose the data in every "
-                "pre-epoch, by trainer.state.epoch."
-            )
 
     def set_evaluation(self, loaders: Loaders | None) -> None:
         self.evaluation = {} if loaders is None else self.sources_for(loaders)

@@ -294,7 +294,7 @@ def test_track_writes_each_step_once_across_a_crash():
         (n + 1, round(-0.1 * n, 6)) for n in range(5)
     ]
     assert [(e.step, e.value) for e in events.Scalars("eval_loss")] == [(5, 3)]
-    assert steps_in("run/snapshots") == [4]
+    assert (steps_in("run/snapshots"), steps_in("run/checkpoints")[0]) == ([2], 4)
 
 
 @pytest.mark.parametrize(

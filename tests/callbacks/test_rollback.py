@@ -184,17 +184,20 @@ def test_a_rollback_that_was_cut_short_is_completed_even_if_the_spike_does_not_c
         raise Killed
 
     settings = {"log_every": 3, "save_every": 1}
+    faulty, sound = poisoned(34), points(60)
+    faulty.fingerprint = sound.fingerprint = "the same rows, read once with a fault"
     with pytest.raises(Killed):
-        job(poisoned(34), ("pre-load", die), **settings).train()
-    resumed = job(points(60), **settings)
+        job(faulty, ("pre-load", die), **settings).train()
+    resumed = job(sound, **settings)
     resumed.train()
     torch.testing.assert_close(weights(resumed), plain_loop([*range(15), *range(18, 30)]))
 
 
 def test_it_can_join_a_run_that_has_begun():
     settings = {"output_dir": "run", "batch_size": 2, "shuffle": False, "learning_rate": 0.01}
-    regression(at_step(7, ask("pause")), data=points(60), **settings).train()
-    job(poisoned(18, by=math.nan), save_every=None).train()
+    data = poisoned(18, by=math.nan)
+    regression(at_step(7, ask("pause")), data=data, **settings).train()
+    job(data, save_every=None).train()
     assert [entry["back_to"] for entry in rollbacks()] == [7]
 
 
