@@ -27,9 +27,9 @@ class Patience(SavedFields):
 class EarlyStopping(PerTrainer[Patience]):
     """Stops a run whose metric no longer improves.
 
-    The loop's own evaluations count. With `eval_every` off, so does a callback's `evaluate()` without
-    arguments. The run stays ended when it is resumed, unless `patience` is raised. The count
-    starts again for other evaluation data.
+    The loop's own evaluations count. With `eval_every` off, so does a callback's `evaluate()`
+    without arguments. The run stays ended when it is resumed, unless `patience` is raised. The
+    count starts again for other evaluation data.
     """
 
     metric: str | None = None
