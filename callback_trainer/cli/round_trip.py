@@ -62,7 +62,7 @@ class SampleRecorder:
         model = trainer.unwrapped_model
         if self._inputs and export and _can_load(export):
             sizes = [weight.element_size() for weight in model.parameters()]
-            is_narrow = min(sizes) < 4 or getattr(trainer.config, "export_dtype", None) in (
+            is_narrow = min(sizes) < 4 or trainer.config.export_dtype in (
                 "bfloat16",
                 "float16",
             )

@@ -1,5 +1,6 @@
 """Writing an export, and finding out beforehand that this will work."""
 
+import copy
 import inspect
 import json
 import tempfile
@@ -174,5 +175,7 @@ def _needs_work(model: PlainModel) -> bool:
 def _save_generation_config(model: Any, folder: Path) -> None:
     """With the tokens at which to stop. Only what would keep it from loading is an error."""
     if hasattr(model, "can_generate") and model.can_generate():
-        model.generation_config.validate()
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        settings = copy.copy(model.generation_config)
+        settings.compile_config = None  # it belongs to this machine, and does not load from a file
+        settings.validate()
+        settings.to_json_file(folder / "generation_config.json")

@@ -244,3 +244,9 @@ def test_adapters_move_between_one_process_and_a_sharded_model(tiny):
     for export in ("adapters", "continued", "dora"):
         logits = transformers.AutoModelForCausalLM.from_pretrained(export)(IDS).logits
         torch.testing.assert_close(logits, torch.load(f"{export}-1.pt"), atol=1e-4, rtol=1e-4)
+
+
+def test_a_checkpoint_of_adapters_with_another_scale_is_refused(tiny):
+    saved = causal_lm(tiny, PAIRS, LoRA(rank=2, alpha=64)).save("saved")
+    with pytest.raises(CheckpointError, match="trained at the scale 32, and this model's have 8"):
+        adapted(tiny).load_weights(saved)

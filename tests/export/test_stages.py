@@ -71,8 +71,8 @@ def test_the_next_stage_starts_from_the_adapters(callbacks, trained, is_adapters
     export = resumed.export()
     assert (export / "adapter_config.json").exists() == is_adapters
     if is_adapters:
-        assert main(["merge", str(export), export := "merged"]) == 0
-    assert_same(Plain.from_pretrained(export), resumed.model)
+        assert main(["merge", str(export), "merged"]) == 0
+    assert_same(Plain.from_pretrained("merged" if is_adapters else export), resumed.model)
 
 
 def test_adapters_are_not_merged_into_16_bit_weights():
