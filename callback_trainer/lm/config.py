@@ -142,6 +142,17 @@ class LMConfig(TrainerConfig):
     export_at_end: bool = True
     """Whether the run ends with an export."""
 
+    fixed_keys = TrainerConfig.fixed_keys | (
+        {"model", "dtype", "model_options", "chat_template", "added_tokens", "train_file"}
+        | {"eval_file", "eval_share", "eval_split", "ignore_columns", "template_may_omit"}
+        | {"max_length", "packing", "join_texts", "activation_checkpointing"}
+    )
+    # The run's identity compares the model and the tokens themselves, wherever they were read from.
+    neutral_keys = TrainerConfig.neutral_keys | (
+        {"model", "chat_template", "train_file", "eval_file", "ignore_columns", "template_may_omit"}
+        | {"activation_checkpointing", "lean_loss"}
+    )
+
     @classmethod
     def types_of(cls, key: str) -> set[Any]:
         # So that a file's name on the command line stays text: *.jsonl is not valid YAML.

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.stored import stored_checkpoint, stored_settings
+from ...config.errors import ConfigError
 from ..config import LMConfig
 from .chat.omissions import PARTS
 from .formats import Forms
@@ -23,6 +24,20 @@ def settle_from_stored_run(config: LMConfig, run: Path, forms: Forms) -> None:
             setattr(config, key, value)
     if config.eval_share and config.eval_split is None:
         config.eval_split = "content"
+    if config.eval_share and "train_data" in config.allow_changes:
+        _allow_other_held_out_rows(config)
+
+
+def _allow_other_held_out_rows(config: LMConfig) -> None:
+    """They are a share of the training rows, and so change with those."""
+    if config.eval_split != "content":
+        raise ConfigError(
+            f"`eval_split: {config.eval_split}` holds rows out by position, so with changed data "
+            "it would hold out trained rows. Set `eval_share: 0` and name an eval_file, or start "
+            "afresh in another output_dir."
+        )
+    if "eval_data" not in config.allow_changes:
+        config.allow_changes = [*config.allow_changes, "eval_data"]
 
 
 def _data_settings(config: LMConfig, run: Path, resume: Any) -> dict[str, Any]:

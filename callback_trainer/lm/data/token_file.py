@@ -44,14 +44,22 @@ class TokenFile(Dataset[dict[str, Any]]):
         self._lengths = array.array("q")
         self._fields: dict[int, Mapping[str, Any]] = {}
         self._store = store or TokenStore()  # a temporary one lives as long as this dataset
-        self._path, digest = self._store.write(self._divide(examples, bool(join)))
+        self._path = self._store.write(self._divide(examples, bool(join)))
         self._pairs = self._map()
         self.counts["tokens"] = sum(self._lengths)
         self.counts["longest"] = max(self._lengths, default=0)
-        described = json.dumps([digest, self._fields], default=_described).encode()
-        layout = np.concatenate([self._pieces, self._firsts]).astype("<i8").tobytes()
-        self.fingerprint: str = new_digest(described + layout).hexdigest()
+        self.fingerprint = self.fingerprint_of_first(len(self))
         """A digest of the sequences and their fields."""
+
+    def fingerprint_of_first(self, count: int) -> str:
+        """By which a run that goes on can tell that rows were only appended."""
+        pieces, firsts = self._pieces[: self._firsts[count]], self._firsts[: count + 1]
+        fields = {index: values for index, values in self._fields.items() if index < count}
+        digest = new_digest(json.dumps(fields, default=_described).encode())
+        digest.update(np.concatenate([pieces, firsts]).astype("<i8"))
+        if count:
+            digest.update(self._pairs[: max(pieces)])
+        return str(digest.hexdigest())
 
     def _divide(self, examples: Iterable[Example], join: bool) -> Iterator[Any]:
         """Passes each example on to the file, and notes the sequences that it gives."""

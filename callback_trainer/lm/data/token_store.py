@@ -66,8 +66,8 @@ class TokenStore:
         """The names, without suffix, of the files that this process has needed."""
         self._draft: _Draft | None = None
 
-    def write(self, arrays: Iterable[Any]) -> tuple[Path, str]:
-        """The file that holds these arrays of pairs, and its digest."""
+    def write(self, arrays: Iterable[Any]) -> Path:
+        """The file that holds these arrays of pairs."""
         with contextlib.ExitStack() as until_done:
             scratch = until_done.enter_context(tempfile.TemporaryFile())
             draft = self._draft = _Draft(self.folder, scratch, until_done)
@@ -81,7 +81,7 @@ class TokenStore:
             except OSError as error:
                 raise _cannot_write(error, self.folder, "output_dir") from error
         self.in_use.add(file.stem)
-        return file, draft.digest.hexdigest()
+        return file
 
     def encode_once(self, key: Callable[[], str | None], encode: Callable[[], Encoded]) -> Encoded:
         """What `encode` gives, from a file if that is known. `key` names all that it depends on."""

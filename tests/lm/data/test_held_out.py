@@ -2,11 +2,13 @@
 
 import hashlib
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from support import ask, at_step
-from tiny_lm import PAIRS, causal_lm, make_llama
+from tiny_lm import PAIRS, causal_lm, make_llama, write_rows
 
 from callback_trainer import CausalLMConfig, CheckpointError, ConfigError
 from callback_trainer.lm.data.formats import FORMS, make_row
@@ -60,6 +62,43 @@ def test_going_on_never_holds_out_trained_rows(tiny, before, now, remedy):
     causal_lm(tiny, PAIRS, at_step(1, ask("pause")), **RUN, **before).train()
     with pytest.raises(CheckpointError, match=f"trained on rows .*Set `{remedy}`"):
         causal_lm(tiny, PAIRS, **RUN, **now).train()
+
+
+def test_a_finished_run_whose_folders_were_moved_is_the_same_run(tiny):
+    def run(home):
+        files = [f"{home}/a.jsonl", f"{home}/b.jsonl"]
+        settings = {"output_dir": f"{home}/run", "train_file": files, "eval_file": files}
+        return causal_lm(f"{home}/model", None, **RUN | settings).train()
+
+    shutil.copytree(tiny, "here/model")
+    write_rows(PAIRS[:8], "here/a.jsonl")
+    write_rows(PAIRS[8:16], "here/b.jsonl")
+    steps = run("here").global_step
+    Path("here").rename("there")
+    assert run("there").global_step == steps
+
+
+def test_appended_rows_train_once_each_and_no_trained_row_is_held_out(tiny):
+    seen = []
+
+    def note(trainer, batch):
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True):
+            seen.append(trainer.tokenizer.decode(ids[mask == 1]))
+
+    settings = RUN | {"eval_share": 0.25, "batch_size": 4}
+    causal_lm(tiny, PAIRS[:16], ("pre-step", note), at_step(2, ask("pause")), **settings).train()
+    with pytest.raises(CheckpointError, match="allow_changes"):
+        causal_lm(tiny, PAIRS, **settings).train()
+    grown = causal_lm(tiny, PAIRS, ("pre-step", note), allow_changes=["train_data"], **settings)
+    grown.train()
+    every_row = [row["prompt"] + row["completion"] + "<|end|>" for row in PAIRS]
+    assert texts(grown, "eval") and sorted(seen + texts(grown, "eval")) == sorted(every_row)
+
+
+def test_changed_data_is_refused_under_a_split_by_position(tiny):
+    causal_lm(tiny, PAIRS[:16], eval_share=0.25, eval_split="even", **RUN).train()
+    with pytest.raises(ConfigError, match="`eval_split: even` holds rows out by position"):
+        causal_lm(tiny, PAIRS, eval_share=0.25, allow_changes=["train_data"], **RUN)
 
 
 def test_no_rows_are_held_out_beside_eval_data(tiny):
