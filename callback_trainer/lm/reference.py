@@ -217,12 +217,17 @@ def _only_adapters_train(model: Any) -> bool:
 
 @contextlib.contextmanager
 def _adapters_off(model: Any) -> Iterator[None]:
-    """peft thaws all adapters when it switches them on again, also those that the user froze."""
+    """The model without its adapters, for a while."""
+    if not _only_adapters_train(model):
+        raise TrainingError(
+            "The reference is the model without its adapters, but other weights have been thawed "
+            "since training began. Thaw them before it begins."
+        )
     before = [(weight, weight.requires_grad) for weight in model.parameters()]
     try:
         with model.disable_adapter():
             yield
-    finally:
+    finally:  # peft thaws all adapters as it switches them on, also those that the user froze
         for weight, trains in before:
             weight.requires_grad = trains
 

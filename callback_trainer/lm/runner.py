@@ -36,10 +36,16 @@ class ModelRunner:
 
     def prepare(self, model: nn.Module, keeps_dropout: bool) -> None:
         """Measure a model now, and not in the middle of its first step."""
+
+        def run() -> Tensor:
+            if predicts_tokens(model):
+                return model(**self.probe.inputs, use_cache=False).logits  # type: ignore[no-any-return]
+            return head_outputs(model, self.probe.inputs, self._on_host, pass_cost=None)
+
         if predicts_tokens(model):
             self._traits_of(model)
         if not keeps_dropout:
-            remove_noise(model, self.probe, lambda: model(**self.probe.inputs).logits)
+            remove_noise(model, self.probe, run)
 
     def scorer(self, model: nn.Module, compiled: nn.Module | None = None) -> Scorer:
         """`compiled` is called in place of the model that it wraps."""

@@ -218,7 +218,10 @@ class LMTrainer(Trainer):
         if name is None:
             prepare_model(model, config, len(self.tokenizer))
         model = with_adapters_of(config.model, model, options)
-        self._runner.prepare(self.place_frozen(model), keeps_dropout=True)
+        self.place_frozen(model)
+        # The probe has this tokenizer's tokens, which a model with a tokenizer of its own may lack.
+        if model.get_input_embeddings().num_embeddings >= len(self.tokenizer):
+            self._runner.prepare(model, keeps_dropout=True)
         return model  # type: ignore[no-any-return]
 
     def __load(self, config: LMConfig, model_class: str, head: Mapping[str, Any]) -> Any:

@@ -87,8 +87,9 @@ def is_attribute(member):
 def members_of(cls):
     """What the class itself declares for users, without its overrides and constructor's fields."""
     inherited = {name for base in cls.mro() for name in base.members}
+    internal = () if cls.name in (*BASES, "PerTrainer") else INTERNAL_METHODS
     for name, member in cls.members.items():
-        if name.startswith(("_", *INTERNAL_METHODS)) or name.endswith("_callback"):
+        if name.startswith(("_", *internal)) or name.endswith("_callback"):
             continue
         is_new_code = name not in inherited and (member.is_function or "property" in member.labels)
         if not member.is_alias and (member.docstring is not None or is_new_code):
@@ -179,7 +180,7 @@ def pages():
             "Trainers and their stages",
             "Every stage has a `pre-`, an `around-` and a `post-` event, and its parameters are "
             "the names that [callbacks](../callbacks.md) can ask for. [The loop](../loop.md) shows "
-            "their order.",
+            "their order. The language tasks also have all of [their toolkit](lm.md).",
             [*TRAINERS, *OF_A_RUN],
         ),
         "config.md": page(

@@ -97,8 +97,10 @@ def test_one_model_is_loaded_and_a_resume_keeps_the_first_reference(tiny, monkey
     assert resumed.train().log_history[-1]["eval_loss"] == whole.state.log_history[-1]["eval_loss"]
     assert weights(resumed).equal(weights(whole))
     other = [row | {"chosen": "new"} for row in ROWS]
+    settings |= {"allow_changes": ["train_data", "eval_data"], "epochs": 3}
+    resumed.save()  # at the end of an epoch, where a run can go on with other data
     with pytest.raises(TrainingError, match="no reference for this batch"):
-        dpo(tiny, other, output_dir="run", **settings | {"epochs": 3}).train()
+        dpo(tiny, other, output_dir="run", **settings).train()
 
 
 def learnt(trainer):
@@ -210,6 +212,14 @@ def test_loaded_adapters_are_part_of_the_reference_also_after_a_resume(tiny):
     assert expected[0] == pytest.approx(math.log(2), abs=1e-5)
     paused.train()
     assert losses(job("run")) == expected
+
+
+def test_a_base_that_thaws_is_no_reference_any_more(tiny):
+    def thaw(trainer):
+        trainer.model.transformer.ln_f.requires_grad_(True)
+
+    with pytest.raises(TrainingError, match="other weights have been thawed"):
+        dpo(tiny, ROWS, LoRA(), at_step(1, thaw), max_steps=2).train()
 
 
 def test_adapters_that_the_user_froze_stay_frozen(tiny):
