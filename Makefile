@@ -25,6 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python docs/reference/check_imports.py
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/reference/generate.py --check

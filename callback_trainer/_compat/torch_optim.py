@@ -49,6 +49,11 @@ def mark_as_stepped(optimizer: Any) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def version_of(tensor: Tensor | None) -> int:
+    """A count of its changes in place."""
+    return getattr(tensor, "_version", 0)
+
+
 def inner_schedulers(scheduler: Any) -> Sequence[Any]:
     """Those that a `SequentialLR` or a `ChainedScheduler` consists of."""
     return getattr(scheduler, "_schedulers", ())

@@ -21,15 +21,16 @@ class Outputs:
 
     def add(self, batch_number: int, values: Any) -> set[int]:
         """Returns how many items each of its tensors and lists has."""
-        on_host = self._on_host(values)
+        on_host = self.on_host(values)
         self._parts.append((batch_number, on_host))
         return _lengths(on_host)
 
-    def _on_host(self, values: Any) -> Any:
+    def on_host(self, values: Any) -> Any:
+        """A copy, which later changes in place do not reach."""
         if isinstance(values, Mapping):
-            return {key: self._on_host(value) for key, value in values.items()}
+            return {key: self.on_host(value) for key, value in values.items()}
         if isinstance(values, tuple):
-            return _like(values, [self._on_host(value) for value in values])
+            return _like(values, [self.on_host(value) for value in values])
         if isinstance(values, np.ndarray) and values.ndim:
             values = torch.tensor(values) if values.dtype.kind in "biufc" else values.tolist()
         if isinstance(values, list) or (isinstance(values, Tensor) and values.dim()):

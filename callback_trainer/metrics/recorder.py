@@ -64,6 +64,13 @@ class Recorder:
                 self._unlogged.add_recorded(*recorded)
             self._of_window = []
 
+    def mark(self) -> tuple[int, int]:
+        """A place in what the open window has recorded."""
+        return len(self._of_window), len(self._of_batch)
+
+    def go_back_to(self, mark: tuple[int, int]) -> None:
+        del self._of_window[mark[0] :], self._of_batch[mark[1] :]
+
     def discard_window(self) -> None:
         self._of_window, self._of_batch = [], []
 

@@ -21,12 +21,16 @@ class Scores:
         self.objects = MetricObjects()
         self._meters = Meters()
         self._collected: dict[str, Outputs] = {}
+        self._to_collect: list[tuple[str, Any]] = []
         self._batches = 0
         self._recorded: list[tuple[str, Tensor | float]] | None = None
 
-    def begin_batch(self) -> None:
+    def next_batch(self) -> None:
         self._batches += 1
-        self.weight, self._recorded = None, []
+
+    def begin_step(self) -> None:
+        """For a batch or a part of one. What an attempt that failed has left is dropped."""
+        self.weight, self._recorded, self._to_collect = None, [], []
 
     def weigh(self, weight: float) -> None:
         self.weight = weight
@@ -42,12 +46,16 @@ class Scores:
         return self._recorded is not None
 
     def collect(self, name: str, values: Any) -> None:
-        outputs = self._collected.setdefault(name, Outputs(f"collect({name}=...)"))
-        outputs.add(self._batches, values)
+        self._to_collect.append((name, self._outputs(name).on_host(values)))
 
-    def end_batch(self, means: Any) -> None:
+    def _outputs(self, name: str) -> Outputs:
+        return self._collected.setdefault(name, Outputs(f"collect({name}=...)"))
+
+    def end_step(self, means: Any) -> None:
         """`means` is what `eval_step` returned."""
         recorded, self._recorded = self._recorded or [], None
+        for name, values in self._to_collect:
+            self._outputs(name).add(self._batches, values)
         if self.weight is None:  # skipped
             return
         if is_metric_object(means):

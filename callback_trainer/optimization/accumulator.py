@@ -365,6 +365,20 @@ class Accumulator:
             self._watchers.pop().remove()
 
     @contextlib.contextmanager
+    def starting_again(self) -> Iterator[list[Callable[[], Any]]]:
+        """Empty the open window. The block runs the micro-batches before the current one again."""
+        window, step = self.window, self.step
+        assert step is not None and window.passes
+        for parameter in self._parameters():
+            parameter.grad = None
+        self.window = Window(samples=window.samples)
+        try:
+            yield window.passes[:-1]
+        finally:
+            self.window.steps, self.window.passes, self.step = window.steps, window.passes, step
+            step.begin_another_count()
+
+    @contextlib.contextmanager
     def running_again(self) -> Iterator[list[Callable[[], Any]]]:
         """Inside the block, a window of its own collects the passes that are given."""
         window, step, totals = self.window, self.step, self.totals

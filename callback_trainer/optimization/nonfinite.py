@@ -34,6 +34,10 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient.values()
 
 
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    return one.layout is torch.strided and (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
 class NonFiniteUpdates:
     """Counts the updates that are skipped as not finite, and undoes their forward passes.
 
@@ -44,49 +48,52 @@ class NonFiniteUpdates:
         self._warn = warn
         self._in_a_row = 0
         self._buffers: list[tuple[nn.Module, str]] = []
-        self._copies: list[Tensor] | None = None
+        self._copies: list[tuple[nn.Module, str, Tensor | None]] = []
         """The buffers as they were when the open window began."""
 
     def watch(self, model: nn.Module | None) -> None:
-        self._in_a_row, self._buffers, self._copies = 0, [], None
+        self._in_a_row, self._buffers, self._copies = 0, [], []
         if model is None:
             return
         saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                if id(buffer) in saved and buffer.numel() <= _LARGEST_BUFFER:
+                if id(buffer) in saved:
                     self._buffers.append((module, name))
 
     def open_window(self) -> None:
-        if self._buffers:
-            self._copies = [
-                getattr(module, name).detach().clone() for module, name in self._buffers
-            ]
+        self._copies = []
+        for module, name in self._buffers:
+            buffer = getattr(module, name, None)
+            if buffer is None:
+                self._copies.append((module, name, None))
+            elif buffer.numel() <= _LARGEST_BUFFER:
+                self._copies.append((module, name, buffer.detach().clone()))
 
     def keep_window(self, applied: bool) -> None:
-        self._copies = None
+        self._copies = []
         if applied:
             self._in_a_row = 0
 
     @torch.no_grad()
     def undo_window(self) -> None:
         """Put the buffers back, unless the window has been kept."""
-        copies, self._copies = self._copies, None
-        for (module, name), copy in zip(self._buffers, copies or (), strict=False):
-            buffer = getattr(module, name)
-            if buffer.layout is torch.strided and buffer.shape == copy.shape:
+        copies, self._copies = self._copies, []
+        for module, name, copy in copies:
+            buffer = getattr(module, name, None)
+            if copy is not None and buffer is not None and _are_alike(buffer, copy):
                 buffer.copy_(copy)
             else:
                 setattr(module, name, copy)
 
     @property
     def has_open_window(self) -> bool:
-        return self._copies is not None
+        return bool(self._copies)
 
     def undo_if_spoilt(self) -> None:
         """After an fp16 overflow, which is routine if the forward pass was finite."""
-        buffers = (_values(getattr(module, name)) for module, name in self._buffers)
-        if not all(buffer.isfinite().all() for buffer in buffers):
+        buffers = (getattr(module, name, None) for module, name, _ in self._copies)
+        if not all(_values(buffer).isfinite().all() for buffer in buffers if buffer is not None):
             self.undo_window()
 
     def skip(self, update: int) -> None:

@@ -1,10 +1,12 @@
-"""Refusing parameters that get gradients which nothing applies."""
+"""Finding gradients that no update would apply."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from .._compat.torch_optim import version_of
 from ..core.errors import first_few
+from ..distributed.dtensor import local
 from ..errors import TrainingError
 
 
@@ -19,6 +21,7 @@ class UnusedGradients:
         self.is_due_to_trace = True
         """The next loss is searched for parameters that are no part of the model."""
         self._watched: dict[Tensor, str] = {}
+        self._marked: list[tuple[Tensor, Tensor | None, int]] = []
 
     def watch(self, model: Mapping[str, Tensor], optimized: Sequence[Tensor]) -> None:
         ours = set(optimized)
@@ -43,6 +46,23 @@ class UnusedGradients:
                 "make them part of the model and of its optimizer; otherwise freeze them with "
                 "requires_grad_(False). If you step them yourself, clear their gradients after."
             )
+
+    def mark(self, optimized: Sequence[Tensor]) -> None:
+        """These gradients have been applied, and stay only for callbacks to read."""
+        self._marked = [(p, p.grad, version_of(p.grad)) for p in optimized]
+
+    def have_grown(self) -> bool:
+        """Whether a backward pass has added to them since."""
+        for parameter, before, version in self._marked:
+            now = parameter.grad
+            if now is None or (now is before and version_of(now) == version):
+                continue
+            if local(now).to_dense().any():  # else they have only been cleared
+                return True
+        return False
+
+    def forget_mark(self) -> None:
+        self._marked = []
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:

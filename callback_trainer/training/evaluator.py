@@ -1,6 +1,7 @@
 """Passes over data without training, to score it or to predict."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from .defaults import checked_weight
 from .isolation import Isolation
 from .model import ModelSlot
 from .overrides import Overrides
+from .splitting import PartSize, free_memory
 from .state import TrainerState
 
 Progress = Callable[[Iterator[Any], int | None], Iterable[Any]]
@@ -39,6 +41,7 @@ class EvaluationStages(Protocol):
     training: bool
 
     def batch_weight(self, batch: Any) -> float | Tensor: ...
+    def split_batch(self, batch: Any, size: int) -> list[Any]: ...
     def eval_step(self, batch: Any) -> dict[str, Any]: ...
     def compute_metrics(self, collected: dict[str, Any]) -> dict[str, Any]: ...
     def predict_step(self, batch: Any) -> Any: ...
@@ -54,6 +57,7 @@ class Evaluator:
 
     state: TrainerState
     best: BestScore
+    part_size: PartSize
     slot: ModelSlot
     optimizers: Optimizers
     fetcher: Fetcher
@@ -120,11 +124,8 @@ class Evaluator:
             cleanup.callback(scores.objects.reset)
             # Ranks sum on their own until the end, so they need not have equally many batches.
             for batch in cleanup.enter_context(self._one_pass(source, "eval_data", interrupted)):
-                scores.begin_batch()
-                means = trainer.eval_step(batch)
-                if scores.weight is None and means is not None:  # skipped, with a result
-                    scores.weigh(checked_weight(trainer.batch_weight(batch)))
-                scores.end_batch(means)
+                scores.next_batch()
+                self._in_parts(trainer, batch, functools.partial(_eval_step, trainer, scores))
             computed = scores.objects.compute(self.ranks)
             if collected := scores.collected(self.ranks):
                 self._has_collected = True
@@ -160,12 +161,18 @@ class Evaluator:
             self._draw_anew(source)
             share = total and math.ceil(total / self.ranks.data_size)
             for number, batch in enumerate(progress(batches, share)):
-                self.strategy.share_skip(False)  # a rank that skipped a batch waits for its group
-                with self.precision.autocast(enabled=self.precision.dtype is not None):
-                    output = trainer.predict_step(batch)
-                if output is not None:  # it may have been skipped
-                    _check_lengths(outputs.add(number, output), self.fetcher.examples_in(batch))
+                step = functools.partial(self._predict_step, trainer, outputs, number)
+                self._in_parts(trainer, batch, step)
         return outputs.joined(self.ranks)
+
+    def _predict_step(
+        self, trainer: EvaluationStages, outputs: Outputs, number: int, batch: Any
+    ) -> None:
+        self.strategy.share_skip(False)  # a rank that skipped a batch waits for its group
+        with self.precision.autocast(enabled=self.precision.dtype is not None):
+            output = trainer.predict_step(batch)
+        if output is not None:  # it may have been skipped
+            _check_lengths(outputs.add(number, output), self.fetcher.examples_in(batch))
 
     def _draw_anew(self, source: DataSource) -> None:
         """Training's generators are put back after each call, so the next would repeat this one."""
@@ -176,6 +183,26 @@ class Evaluator:
             seed_everything(derive_seed(int(torch.randint(2**31, (), device="cpu")), earlier))
         if earlier or step:
             source.reseed(derive_seed(source.seed, step, earlier))
+
+    # Passes
+
+    def _in_parts(self, trainer: EvaluationStages, batch: Any, step: Callable[[Any], None]) -> None:
+        """`step` on the batch, or under `micro_batch_size` on each of its parts."""
+        if self.part_size.size is None and not self.part_size.is_auto:
+            return step(batch)
+        examples = self.fetcher.examples_in(batch)
+        if examples <= (self.part_size.size or examples):
+            try:
+                return step(batch)
+            except RuntimeError as error:
+                if not self.part_size.shrink(error, examples):
+                    raise
+            free_memory()
+        parts = trainer.split_batch(batch, self.part_size.size or examples)
+        if len(parts) == 1:  # an override cannot make it smaller
+            return step(parts[0])
+        for part in parts:
+            self._in_parts(trainer, part, step)
 
     @contextlib.contextmanager
     def _one_pass(
@@ -201,6 +228,14 @@ class Evaluator:
 
         with self.fetcher.set_aside(), contextlib.closing(source):
             yield batches()
+
+
+def _eval_step(trainer: EvaluationStages, scores: Scores, batch: Any) -> None:
+    scores.begin_step()
+    means = trainer.eval_step(batch)
+    if scores.weight is None and means is not None:  # skipped, with a result
+        scores.weigh(checked_weight(trainer.batch_weight(batch)))
+    scores.end_step(means)
 
 
 def checked_result(result: Any) -> dict[str, Any]:

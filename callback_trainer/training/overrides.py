@@ -22,6 +22,8 @@ class Overrides:
     """Code runs after a window's last collective, so the ranks must compare flags once more."""
     acts_after_backward: bool
     """Code may read this rank's own gradients, so they are not sent during the backward pass."""
+    acts_after_update: bool
+    """A callback runs while the applied gradients are still there, and could add to them."""
     may_call_model: bool
     """The number of passes in a step is not known, so shards agree before each."""
     may_skip_batches: bool
@@ -52,6 +54,7 @@ class Overrides:
                 "epoch" in stages or changes("optimizer_step") or changes("step", "around post")
             ),
             acts_after_backward=changes("backward", "around post", acting=True),
+            acts_after_update=listens("optimizer_step", "around post"),
             may_call_model=(
                 "step" in stages
                 or changes("backward", acting=True)

@@ -35,6 +35,7 @@ from .logger import Logger
 from .model import Model, ModelSlot
 from .overrides import Overrides
 from .run_length import RunLength
+from .splitting import PartSize
 from .state import TrainerState
 from .triggers import Triggers
 
@@ -68,6 +69,8 @@ class Parts:
         self.console = Console(ranks.is_main, config.progress)
         self.notices = Notices(self.console, ranks.is_main)
 
+        say = self.console.say  # from any rank
+
         self.state = state = TrainerState()
         self.logger = Logger(state, self.console, self.notices, ranks, device)
         self.recorder = self.logger.recorder
@@ -88,10 +91,12 @@ class Parts:
         self.optimizers = optimizers = Optimizers(self.notices.say)
         self.nonfinite = NonFiniteUpdates(self.notices.warn)
         self.unused_gradients = UnusedGradients()
+        self.training_size = PartSize(config.micro_batch_size, "training", say)
 
         self.evaluator = Evaluator(
             state=state,
             best=BestScore(config, state, data, optimizers, ranks, self.notices),
+            part_size=PartSize(config.micro_batch_size, "evaluation", say),
             slot=slot,
             optimizers=optimizers,
             fetcher=self.fetcher,
@@ -114,6 +119,8 @@ class Parts:
             entries.Plain("length", self.length),
             entries.Plain("unlogged", self.recorder),
             entries.Plain("agenda", self.triggers),
+            entries.PerRank("part_size", self.training_size),
+            entries.PerRank("eval_part_size", self.evaluator.part_size),
             entries.HistoryEntry(self.logger.journal),
             entries.ModelEntry(self.slot, self.device),
             entries.OptimizerEntry(self.optimizers, self.slot, self.device),

@@ -37,6 +37,7 @@ from .model import unwrapped
 from .parts import Arguments, Parts
 from .setup import assignments, build
 from .setup.recipe import dump_recipe
+from .splitting import split_rows
 from .stages import overrides_of
 from .state import TrainerState
 
@@ -52,8 +53,11 @@ class Trainer(CallbackMixin):
 
     name: ClassVar[str | tuple[str, ...] | None] = None
     """What recipes call this class. It is not inherited."""
-    config: TrainerConfig
-    """A subclass annotates this with its own config class."""
+    if TYPE_CHECKING:  # pyright lets a subclass narrow only what it has inferred
+        config = TrainerConfig()
+        """A subclass annotates this with its own config class."""
+    else:
+        config: TrainerConfig
     model: nn.Module
     """The model on its device, compiled if the config says so."""
     optimizer: Optimizer
@@ -169,6 +173,10 @@ class Trainer(CallbackMixin):
     def batch_weight(self, batch: Any) -> float | Tensor:
         """What the batch's mean loss is a mean over: examples, or a language model's labels."""
         return default_weight(batch, self._loop_parts.fetcher, self._loop_parts.model.first_label)
+
+    def split_batch(self, batch: Any, size: int) -> list[Any]:
+        """For `micro_batch_size`: parts of at most `size` examples. By default, slices of rows."""
+        return split_rows(batch, self._loop_parts.fetcher.examples_in(batch), size)
 
     def model_calls_per_batch(self) -> int | None:
         """How often `loss` calls the model, if that is the same for every batch on every process.

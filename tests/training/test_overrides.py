@@ -195,7 +195,9 @@ def test_a_backward_that_belongs_to_no_update_is_refused(event, message):
         trained(Linear, (event, extra_backward), eval_data=floats([1]), eval_every=1)
 
 
-@pytest.mark.parametrize("event", ["post-step", "post-log", "post-evaluate", "pre-epoch"])
+@pytest.mark.parametrize(
+    "event", ["post-optimizer-step", "post-step", "post-log", "post-evaluate", "pre-epoch"]
+)
 def test_gradients_made_between_updates_are_refused_unless_they_are_cleared(event):
     saliency = event, lambda trainer: trainer.model(torch.full((1,), 100.0)).backward()
     clear = event, lambda trainer: trainer.model.zero_grad()

@@ -64,6 +64,16 @@ class Plain(Entry):
         self._part.load_state_dict(checkpoint.load(checkpoint.shared[self._key], CPU))
 
 
+class PerRank(Plain):
+    """The same for a state that differs between processes. It is `None` in earlier formats."""
+
+    def capture(self, is_best: bool) -> Captured:
+        return Captured(own={self._key: self._part.state_dict()})
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self._part.load_state_dict(checkpoint.load(checkpoint.own.get(self._key), CPU))
+
+
 def run_that_saved(checkpoint: Checkpoint) -> Path | None:
     """It may have been moved since, and a callback may have sent the checkpoint elsewhere."""
     if checkpoint.folder.parent.name in ("checkpoints", "snapshots", "set-aside"):

@@ -11,6 +11,7 @@ from ..stages import Stages, overrides_of
 from ..triggers import Epoch
 from .dispatcher import Dispatcher
 from .reentry import HeldState
+from .update import STRAY_GRADIENTS
 
 
 class WentBack(BaseException):
@@ -211,11 +212,7 @@ class EpochLoop:
                 "so its gradients would go into the next update. Call optimizer_step() after it."
             )
         if self._parts.optimizers.have_new_gradients():
-            raise TrainingError(
-                "A callback made gradients between updates, and they belong to no batch. To train "
-                "on them, add their loss in post-loss. For other uses, call torch.autograd.grad(), "
-                "or trainer.model.zero_grad() afterwards."
-            )
+            raise TrainingError(STRAY_GRADIENTS)
 
     def _after_window(self, source: DataSource, found_nothing: bool) -> None:
         triggers, totals = self._triggers, self._parts.accumulator.totals

@@ -28,8 +28,8 @@ class RepeatablePass:
             owners = (trainer, *(owner for _, owner in callback_objects(trainer)))
             self.attributes = [(o, dict(vars(o))) for o in owners if hasattr(o, "__dict__")]
 
-    def __call__(self) -> None:
-        self._run(self._trainer, *_copied(self._args), **self._kwargs)
+    def __call__(self) -> Any:
+        return self._run(self._trainer, *_copied(self._args), **self._kwargs)
 
 
 def _copied(args: Sequence[Any]) -> list[Any]:
@@ -50,7 +50,7 @@ def recompute_gradients(trainer: Stages) -> Tensor:
         ):
             optimizers.clear_gradients()
             torch.clear_autocast_cache()
-            _run_again(passes, parts)
+            run_again(passes, parts)
             optimizers.drop_inactive_gradients()
             weight = accumulator.close(may_skip=False, may_ask=False).weight
             losses = accumulator.window.losses
@@ -78,7 +78,7 @@ def _drop_unless_finite(parts: Parts) -> None:
         parts.notices.warn(f"Recomputed gradients of update {update} are not finite, and dropped.")
 
 
-def _run_again(passes: list[Any], parts: Parts) -> None:
+def run_again(passes: list[Any], parts: Parts) -> None:
     """Attributes that differed between the micro-batches are, for each, as they were then."""
     varying = _varying_attributes(passes)
     now = [vars(owner)[name] for owner, name, _ in varying]

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from ...core.markers import SkipBody
@@ -15,6 +16,7 @@ from ..defaults import check_loss, checked_weight, explain_sharded_parameters
 from ..parts import Parts
 from ..stages import Call, Stages, first_argument, overrides_of
 from .recompute import RepeatablePass
+from .retry import surviving_out_of_memory
 from .update import adopt_bare_gradients, open_window, overlap_if_possible
 
 F = TypeVar("F", bound=Call)
@@ -56,14 +58,17 @@ def step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
     is_shared = parts.ranks.size > 1
     if is_shared and parts.strategy.share_skip(False):
         raise SkipBody
+    again = None
     if accumulator.window.passes is not None and not step.is_in_part:
-        accumulator.keep_pass(
-            RepeatablePass(trainer, functools.partial(step_body, body), args, kwargs)
-        )
+        again = RepeatablePass(trainer, functools.partial(step_body, body), args, kwargs)
+        accumulator.keep_pass(again)
     step.weigh(batch, checked_weight(trainer.batch_weight(batch)))
     if is_shared:
         _offer_passes(trainer, step.weight)
-    if parts.precision.dtype is None:
+    if again is not None and parts.training_size.is_auto:
+        attempt = RepeatablePass(trainer, functools.partial(with_autocast, body), args, kwargs)
+        result = surviving_out_of_memory(parts, attempt, parts.fetcher.examples_in(batch))
+    elif parts.precision.dtype is None:
         result = body(trainer, *args, **kwargs)
     else:
         with parts.precision.autocast():
@@ -77,7 +82,7 @@ def _offer_passes(trainer: Stages, weight: float) -> None:
     """Tell the other shards of this rank's coming passes, so that they need not ask before each."""
     parts, overrides = trainer._loop_parts, overrides_of(trainer)
     accumulator = parts.accumulator
-    if not parts.strategy.is_sharded or overrides.may_call_model:
+    if not parts.strategy.is_sharded or overrides.may_call_model or parts.training_size.size:
         return
     if (calls := trainer.model_calls_per_batch()) is None:
         return
@@ -123,7 +128,10 @@ def splittable(body: F) -> F:
     def step(trainer: Stages, /, batch: Any) -> Any:
         whole, fetcher = trainer._loop_parts.accumulator.step, trainer._loop_parts.fetcher
         if whole is None:  # super().step() from another method has come past the guards
-            return whole_step(functools.partial(step_body, body), trainer, batch)
+            return whole_step(functools.partial(step_body, step), trainer, batch)
+        size = trainer._loop_parts.training_size.size
+        if size is not None and fetcher.examples_in(batch) > size:
+            return _in_parts(body, trainer, batch, size)
         if batch is whole.batch:
             return body(trainer, batch)
         examples = fetcher.examples_in(batch)
@@ -135,6 +143,26 @@ def splittable(body: F) -> F:
             return body(trainer, batch)
 
     return cast(F, step)
+
+
+def _in_parts(body: Call, trainer: Stages, batch: Any, size: int) -> Tensor:
+    """The base `step` under `micro_batch_size`. It returns the mean of the parts' losses."""
+    parts = trainer._loop_parts
+    whole, examples = cast(MicroBatch, parts.accumulator.step), parts.fetcher.examples_in(batch)
+    losses, weights = [], []
+    for part in trainer.split_batch(batch, size):
+        weight = checked_weight(trainer.batch_weight(part))
+        with whole.part():
+            whole.weigh(part, weight)
+            losses.append(body(trainer, part))
+        weights.append(weight)
+    if examples < parts.fetcher.examples_in(whole.batch):  # an override has split it too
+        whole.note_part_for_super(examples)
+    elif parts.accumulator.closes_window:
+        trainer.optimizer_step()
+    total = sum(weights)
+    shares = [loss * (w / total) for loss, w in zip(losses, weights, strict=True) if w]
+    return torch.stack(shares).sum() if shares else losses[0]
 
 
 def with_autocast(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
@@ -171,6 +199,8 @@ def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> 
     else:
         if step is None or accumulator.phase is Phase.IDLE:
             step = _micro_batch_for_backward(trainer)
+        if parts.training_size.size is not None:
+            _refuse_unsplit_batch(parts, step, parts.training_size.size)
         loss = accumulator.add(step, loss, as_scalar("loss", loss))
         if loss is None:
             raise SkipBody
@@ -187,6 +217,15 @@ def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> 
         raise
     finally:
         accumulator.end_backward()
+
+
+def _refuse_unsplit_batch(parts: Parts, step: MicroBatch, size: int) -> None:
+    if not step.is_in_part and parts.fetcher.examples_in(step.batch) > size:
+        raise TrainingError(
+            "micro_batch_size splits the batches that reach the base step(), but this step() calls "
+            "backward() itself. Call super().step(batch), or lower batch_size and raise "
+            "gradient_accumulation_steps."
+        )
 
 
 def _micro_batch_for_backward(trainer: Stages) -> MicroBatch:

@@ -15,6 +15,11 @@ from ..parts import Parts
 from ..setup.validation import check_parts
 from ..stages import Call, Stages, overrides_of
 
+STRAY_GRADIENTS = (
+    "A callback made gradients between updates, and they belong to no batch. To train on them, "
+    "add their loss in post-loss. For other uses, call torch.autograd.grad(), or "
+    "trainer.model.zero_grad() afterwards."
+)
 _STEPPED_BY_HAND = (
     "step() called the optimizer's own step(), which leaves out accumulation, clipping and the "
     "other processes, and the loop would apply the gradients again. Call self.optimizer_step() in "
@@ -29,6 +34,7 @@ def open_window(trainer: Stages) -> None:
     if optimizers.needs_check:
         check_parts(parts)
     may_recompute = overrides_of(trainer).may_recompute or optimizers.need_closure()
+    may_recompute = may_recompute or parts.training_size.is_auto
     parts.accumulator.open(optimizers.parameters, keep_passes=may_recompute)
     parts.nonfinite.open_window()
     if parts.accumulator.step is not None:
@@ -75,6 +81,8 @@ def whole_update(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> A
             result = _outside_autocast(parts, call, trainer, *args, **kwargs)
         if accumulator.phase is Phase.FINAL:
             _settle(parts, applied=False)
+        if parts.unused_gradients.have_grown():
+            raise TrainingError(STRAY_GRADIENTS)
     except BaseException:
         # Once the optimizer has stepped, running the window again would apply it twice.
         if accumulator.phase is Phase.FINAL and parts.optimizers.have_stepped():
@@ -152,7 +160,8 @@ def _refuse_different_choices(parts: Parts) -> None:
 def overlap_if_possible(trainer: Stages, loss: Tensor) -> None:
     """For a window's last loss. Code that follows `backward` is to see its own gradients."""
     parts, overrides = trainer._loop_parts, overrides_of(trainer)
-    if not overrides.acts_after_backward:
+    # A pass that may be tried again must not have sent anything.
+    if not (overrides.acts_after_backward or parts.training_size.is_auto):
         parameters = parts.optimizers.active_parameters()
         parts.accumulator.overlap(loss, parameters, overrides.may_skip_update, _may_ask(trainer))
 
@@ -224,6 +233,8 @@ def update_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> An
     if parts.accumulator.window.was_stepped_by_hand and parts.optimizers.have_stepped():
         raise TrainingError(_STEPPED_BY_HAND)
     _settle(parts, applied=True)
+    if overrides_of(trainer).acts_after_update:
+        parts.unused_gradients.mark(parts.optimizers.parameters())
     return result
 
 
@@ -259,4 +270,5 @@ def drop_window(parts: Parts) -> None:
     if parts.nonfinite.has_open_window:
         parts.nonfinite.undo_window()
     parts.optimizers.clear_gradients()
+    parts.unused_gradients.forget_mark()
     parts.accumulator.reset()

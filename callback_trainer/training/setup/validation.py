@@ -61,6 +61,11 @@ def after_building(trainer: Stages) -> None:
         raise ConfigError("greater_is_better is about metric_for_best. Set that too, or neither.")
     if config.load_best_at_end and not config.metric_for_best:
         raise ConfigError("load_best_at_end needs metric_for_best. Set that too, as in `loss`.")
+    if config.micro_batch_size == "auto" and parts.strategy.is_sharded:
+        raise ConfigError(
+            "A sharded model cannot try a pass again on one process, as `micro_batch_size: auto` "
+            "would. Set it to a number."
+        )
     parts.triggers.can_evaluate = can_evaluate(parts)
     needs = _needs_of_evaluation(parts)
     if isinstance(config.eval_every, int):
