@@ -145,7 +145,7 @@ class LMConfig(TrainerConfig):
     fixed_keys = TrainerConfig.fixed_keys | (
         {"model", "dtype", "model_options", "chat_template", "added_tokens", "train_file"}
         | {"eval_file", "eval_share", "eval_split", "ignore_columns", "template_may_omit"}
-        | {"max_length", "packing", "join_texts", "activation_checkpointing"}
+        | {"max_length", "packing", "join_texts", "activation_checkpointing", "lean_loss"}
     )
     # The run's identity compares the model and the tokens themselves, wherever they were read from.
     neutral_keys = TrainerConfig.neutral_keys | (

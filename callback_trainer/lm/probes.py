@@ -114,8 +114,12 @@ def measure(model: Any, probe: Probe, lean: Callable[[FastPaths], LeanLoss] | No
     rounding = probe.rounding(model, logits)
     if gap(logits[0, :_SHARED], logits[1, :_SHARED]) > rounding:
         return Traits(sees_ahead=True)
-    traits = Traits(own_loss=_own_loss(model, probe))
-    if lean is None or traits.own_loss in ("more", "unknown"):
+    with probe.running(model):
+        short = {key: rows[2:, :_SHORT] for key, rows in probe.inputs.items()}
+        alone = model(**short, use_cache=False).logits[0, -_SHORT:]
+    sees_padding = gap(logits[2, :_SHORT], alone) > rounding
+    traits = Traits(sees_padding=sees_padding, own_loss=_own_loss(model, probe))
+    if lean is None or sees_padding or traits.own_loss in ("more", "unknown"):
         return traits
     if not _calls_loss_function(model, probe):
         return traits

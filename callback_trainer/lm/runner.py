@@ -57,7 +57,7 @@ class ModelRunner:
                 "Some encoders become one with `model_options: {is_decoder: true}`."
             )
         called = model if compiled is None else compiled
-        return Scorer(called, traits.own_loss, self._lean(model, traits.paths), self._on_host)
+        return Scorer(called, traits, self._lean(model, traits.paths), self._on_host)
 
     def takes_one_pass(self, model: nn.Module) -> bool:
         return self._lean(model, self._traits_of(model).paths).takes_one_pass

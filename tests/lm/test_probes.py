@@ -74,6 +74,20 @@ def test_rows_are_kept_apart_in_a_model_that_mixes_tokens_in_a_way_of_its_own(ti
     assert first_loss(trainer) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("settings", [{}, PACKED])
+def test_a_model_that_padding_changes_gets_none(tiny, settings):
+    model = random_model()
+    model.model.norm.register_forward_hook(lambda *call: call[2] * call[2].shape[1] / 10)
+    trainer = causal_lm(tiny, ROWS, given={"model": model}, **settings)
+    (batch,), dataset = trainer.train_dataloader, trainer.train_dataloader.dataset
+    total = sum(
+        model(row["input_ids"][None], labels=row["labels"][None]).loss * (row["labels"] >= 0).sum()
+        for row in getattr(dataset, "rows", dataset)
+    )
+    torch.testing.assert_close(trainer.loss(batch) * trainer.count_labels(batch), total)
+    torch.testing.assert_close(-trainer.log_probabilities(batch).sum(), total)
+
+
 def test_a_quantised_model_trains_only_with_adapters(tiny):
     def job(*callbacks):
         model = random_model()

@@ -24,6 +24,11 @@ class HostBatch:
             self.labels = self.labels.masked_fill(self.positions == 0, IGNORED_LABEL)
         self.count = int((self.labels[:, 1:] != IGNORED_LABEL).sum())
 
+    def cut_off_padding(self, mask: Tensor) -> None:
+        """Treat each padded sequence as a packed one with one row. `mask` is on the host."""
+        is_real = mask.flatten(0, -2).cumprod(1).bool() | (self.labels != IGNORED_LABEL)
+        self.positions = torch.arange(is_real.shape[1]) * is_real
+
     def on_device(self, tensor: Tensor) -> Tensor:
         return to_device(tensor, self.input_ids.device)
 

@@ -70,10 +70,10 @@ class LeanLoss:
         found = self._losses(batch, summed=False, temperature=temperature)
         return None if found is None else batch.spread(*found)
 
-    def separate_rows(self, batch: HostBatch, trim: bool) -> list[Pass]:
-        """Passes in which each row has a sequence to itself."""
+    def separate_rows(self, batch: HostBatch, trim: bool, pad: bool = True) -> list[Pass]:
+        """Passes in which each row has a sequence to itself. Without `pad`, one length in each."""
         cost = CPU_PASS_COST if self._device.type == "cpu" else GPU_PASS_COST
-        if self._length_matters(batch):
+        if self._length_matters(batch) or not pad:
             cost = 0
         elif self._sharded:  # packed rows, all padded to the longest, might not fit in memory
             cost = SHARDED_PASS_COST if batch.positions is None else GPU_PASS_COST

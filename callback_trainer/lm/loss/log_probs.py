@@ -25,6 +25,8 @@ class Traits:
 
     sees_ahead: bool = False
     """Whether its logits depend on later tokens."""
+    sees_padding: bool = False
+    """Whether a row's logits change if padding follows it."""
     own_loss: OwnLoss = "cross-entropy"
     """What the model's `loss` is.
 
@@ -40,9 +42,10 @@ class Scorer:
     """Runs a language model on batches that are padded, packed, or of the user's own making."""
 
     def __init__(
-        self, model: Any, own_loss: OwnLoss, lean: LeanLoss, on_host: Callable[[Tensor], Tensor]
+        self, model: Any, traits: Traits, lean: LeanLoss, on_host: Callable[[Tensor], Tensor]
     ) -> None:
-        self._model, self._own_loss, self._lean, self._on_host = model, own_loss, lean, on_host
+        self._model, self._lean, self._on_host = model, lean, on_host
+        self._own_loss, self._may_pad = traits.own_loss, not traits.sees_padding
 
     def loss(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         """The model's mean loss, and the cross-entropy alone if the loss holds more than that."""
@@ -52,17 +55,14 @@ class Scorer:
                 "what it should learn is not known. Write `loss` in a subclass, for example from "
                 "log_probabilities(batch)."
             )
-        packed = is_packed(batch, self._on_host)
-        if not (packed or is_padded(batch, self._on_host)):
-            return self._plain_loss(batch)
-        host = HostBatch(batch, self._on_host)
-        if (loss := self._lean.mean(host)) is not None:
+        host = self._layout_of(batch)
+        if host is not None and (loss := self._lean.mean(host)) is not None:
             return loss, None
-        if not packed:
+        if host is None or host.positions is None:
             return self._plain_loss(batch)
         total: Any = 0
         cross_entropy: Any = 0 if self._own_loss == "more" else None
-        for step in self._lean.separate_rows(host, trim=False):
+        for step in self._lean.separate_rows(host, trim=False, pad=self._may_pad):
             loss, alone = self._plain_loss(host.padded(step))
             share = len(step.places) / host.count
             total = total + loss * share
@@ -73,15 +73,24 @@ class Scorer:
     def log_probabilities(self, batch: Mapping[str, Any], temperature: float) -> Tensor:
         """In the shape of `labels`: each one's log-probability, and 0 where none counts."""
         batch = model_inputs(self._model, batch) | {"labels": batch["labels"]}
-        packed, losses = is_packed(batch, self._on_host), None
-        if packed or is_padded(batch, self._on_host):
-            host = HostBatch(batch, self._on_host)
+        host, losses = self._layout_of(batch), None
+        if host is not None:
             losses = self._lean.per_token(host, temperature)
-            if losses is None and packed and host.count:
+            if losses is None and host.positions is not None and host.count:
                 losses = self._unpacked_losses(host, temperature)
         if losses is None:
             losses = self._plain_losses(flattened(batch), temperature)
         return -losses.view(batch["labels"].shape)
+
+    def _layout_of(self, batch: Mapping[str, Any]) -> HostBatch | None:
+        """`None` for a batch that must go through the model as it is."""
+        packed = is_packed(batch, self._on_host)
+        if not (packed or is_padded(batch, self._on_host)):
+            return None
+        host = HostBatch(batch, self._on_host)
+        if not (packed or self._may_pad):
+            host.cut_off_padding(self._on_host(batch["attention_mask"]))
+        return host
 
     def _plain_loss(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         if self._own_loss == "unshifted":
@@ -98,7 +107,7 @@ class Scorer:
         return label_losses(logits, batch["labels"], temperature)
 
     def _unpacked_losses(self, batch: HostBatch, temperature: float) -> Tensor:
-        passes, parts = self._lean.separate_rows(batch, trim=False), []
+        passes, parts = self._lean.separate_rows(batch, trim=False, pad=self._may_pad), []
         for step in passes:
             losses = self._plain_losses(batch.padded(step), temperature)
             parts.append(losses.flatten()[batch.on_device(step.places + 1)])
