@@ -1,6 +1,8 @@
 """Weighted means that stay on the device until someone asks for them."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,11 +10,40 @@ from torch import Tensor
 
 from ..distributed.comm import Ranks
 from ..errors import TrainingError
+from .media import Media
 
 Totals = dict[str, list[float]]
 """For each name, the weighted sum and the sum of weights."""
 _CHUNK = 256
 _UNWEIGHTED = "unweighted:"
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A mean with a weight of its own, for `eval_step`'s result and for `record`.
+
+    It counts by that weight in place of its batch's.
+    """
+
+    value: Any
+    """The mean: one number."""
+    weight: Any
+    """How many things it is a mean over. With 0, the value is left out, even if it is NaN."""
+
+
+Value = Tensor | float | Weighted
+
+
+def as_value(name: str, value: Any) -> Value:
+    """A metric as it is now, with its own weight if it has one."""
+    if not isinstance(value, Weighted):
+        return as_scalar(name, value)
+    weight = as_scalar(f"{name}'s weight", value.weight)
+    if isinstance(weight, float) or weight.device.type == "cpu":  # reading it costs nothing
+        weight = float(weight)
+        if not 0 <= weight < math.inf:
+            raise TrainingError(f"The weight of {name!r} must be a count from 0, not {weight}.")
+    return Weighted(as_scalar(name, value.value), weight)
 
 
 def as_scalar(name: str, value: Any) -> Tensor | float:
@@ -25,6 +56,11 @@ def as_scalar(name: str, value: Any) -> Tensor | float:
         return value.reshape(()).clone()  # type: ignore[no-any-return]
     if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
         return float(value)
+    if isinstance(value, Media):
+        raise TrainingError(
+            f"{name!r} is not a number, so it has no mean. Pass it to log(), as in "
+            f"trainer.log({{{name!r}: {type(value).__name__}(...)}})."
+        )
     found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
     raise TrainingError(f"The metric {name!r} must be one number, not {found}. Take its mean.")
 
@@ -37,6 +73,8 @@ class _Mean:
         self._recent: list[Tensor] = []
         self._chunks: list[Tensor] = []
         self._weights: list[float] = []
+        self._pairs: list[Tensor] = []
+        """Values with their weights, where the weight is on the device too."""
 
     def add(self, value: Tensor | float, weight: float) -> None:
         if isinstance(value, float):
@@ -46,6 +84,15 @@ class _Mean:
         self._weights.append(weight)
         if len(self._recent) == _CHUNK:
             self._pack()
+
+    def add_weighted(self, value: Tensor | float, weight: Tensor | float) -> None:
+        if isinstance(weight, Tensor):
+            weight = weight.float()
+            value = value.to(weight) if isinstance(value, Tensor) else weight.new_full((), value)
+            self._pairs.append(torch.stack([value, weight]))
+        elif weight:
+            self.add(value, weight)
+            self.weight += weight
 
     def _pack(self) -> None:
         if len({value.device for value in self._recent}) > 1:
@@ -60,7 +107,10 @@ class _Mean:
         # One at a time, so that the sum does not depend on when a save read it.
         for value, weight in zip(values, self._weights, strict=True):
             self.total += value * weight
-        self._chunks, self._weights = [], []
+        for value, weight in torch.stack(self._pairs).tolist() if self._pairs else ():
+            self.total += value * weight if weight else 0.0
+            self.weight += weight
+        self._chunks, self._weights, self._pairs = [], [], []
         return [self.total, self.weight]
 
 
@@ -76,8 +126,11 @@ class Meters:
     def __bool__(self) -> bool:
         return bool(self._means)
 
-    def add(self, name: str, value: Tensor | float, weight: float) -> None:
-        if weight:
+    def add(self, name: str, value: Value, weight: float) -> None:
+        """`weight` is the batch's, which counts unless the value has its own."""
+        if isinstance(value, Weighted):
+            self._means.setdefault(name, _Mean()).add_weighted(value.value, value.weight)
+        elif weight:
             self.add_terms(name, [(value, weight)], weight)
 
     def add_terms(
@@ -89,9 +142,10 @@ class Meters:
             mean.add(value, factor)
         mean.weight += weight
 
-    def add_recorded(self, name: str, value: Tensor | float, weight: float) -> None:
+    def add_recorded(self, name: str, value: Value, weight: float) -> None:
         """Without a weight, the value counts only if the name never comes with one."""
-        self.add(name if weight else _UNWEIGHTED + name, value, weight or 1.0)
+        has_weight = weight or isinstance(value, Weighted)
+        self.add(name if has_weight else _UNWEIGHTED + name, value, weight or 1.0)
 
     def totals(self, ranks: Ranks) -> Totals:
         """Summed over all processes."""
@@ -99,7 +153,8 @@ class Meters:
         return ranks.merge("metrics", mine if ranks.speaks_for_data else {}, _merged)
 
     def means(self, ranks: Ranks) -> dict[str, float]:
-        means = {name: total / weight for name, (total, weight) in self.totals(ranks).items()}
+        totals = self.totals(ranks).items()
+        means = {name: total / weight for name, (total, weight) in totals if weight}
         for name in [name for name in means if name.startswith(_UNWEIGHTED)]:
             means.setdefault(name.removeprefix(_UNWEIGHTED), means.pop(name))
         return means

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from ..distributed.comm import Ranks
 from ..errors import TrainingError
-from .meters import Meters, Totals, as_scalar
+from .meters import Meters, Totals, Value, as_value
 from .scores import Scores
 
 _RESERVED = frozenset({"step", "epoch", "loss", "learning_rate"})
-Value = Tensor | float
 
 
 class Recorder:
@@ -33,7 +32,7 @@ class Recorder:
         """`weight` is that of a part of the step's batch, if one is under way."""
         if name in _RESERVED:
             raise TrainingError(f"The trainer logs {name!r} itself. Record under another name.")
-        number = as_scalar(name, value)
+        number = as_value(name, value)
         if self.scores is not None:
             self.scores.record(name, number)
         elif weight is not None:
@@ -56,7 +55,9 @@ class Recorder:
             self._of_window += [(name, value, weight) for name, value in self._of_batch]
             self._of_batch = []
 
-    def end_window(self, losses: Sequence[tuple[Value, float]] = (), weight: float = 0) -> None:
+    def end_window(
+        self, losses: Sequence[tuple[Tensor | float, float]] = (), weight: float = 0
+    ) -> None:
         if losses and weight:
             self._unlogged.add_terms("loss", losses, weight)
         if self._of_window:

@@ -14,6 +14,12 @@ def plain_values(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 def plain_record(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """As JSON can hold it."""
+    for key, value in metrics.items():
+        if getattr(value, "ndim", 0) > 2:
+            raise TrainingError(
+                f"The metric {key!r} has the shape {tuple(value.shape)}. Log it as Image(...) or "
+                "Histogram(...), or take its mean."
+            )
     record = {str(key): value for key, value in plain_values(metrics).items()}
     for key, value in record.items():
         if type(value) not in (float, int, str):
@@ -21,6 +27,7 @@ def plain_record(metrics: Mapping[str, Any]) -> dict[str, Any]:
                 json.dumps(value)
             except (TypeError, ValueError):
                 raise TrainingError(
-                    f"The metric {key!r} is a {type(value).__name__}. Log numbers or text."
+                    f"The metric {key!r} is a {type(value).__name__}. Log numbers or text, or an "
+                    "Image, a Histogram, a Text or a Table."
                 ) from None
     return record

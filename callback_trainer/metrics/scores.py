@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from ..distributed.comm import Ranks
 from ..errors import TrainingError
-from .meters import Meters, as_scalar
+from .meters import Meters, Value, as_value
 from .metric_objects import MetricObjects, is_metric_object
 from .outputs import Outputs
 
@@ -23,7 +21,7 @@ class Scores:
         self._collected: dict[str, Outputs] = {}
         self._to_collect: list[tuple[str, Any]] = []
         self._batches = 0
-        self._recorded: list[tuple[str, Tensor | float]] | None = None
+        self._recorded: list[tuple[str, Value]] | None = None
 
     def next_batch(self) -> None:
         self._batches += 1
@@ -35,7 +33,7 @@ class Scores:
     def weigh(self, weight: float) -> None:
         self.weight = weight
 
-    def record(self, name: str, value: Tensor | float) -> None:
+    def record(self, name: str, value: Value) -> None:
         if self._recorded is None:
             self._meters.add_recorded(name, value, 0)
         else:
@@ -70,7 +68,7 @@ class Scores:
             if is_metric_object(value):
                 self.objects.add(name, value)
             else:
-                self._meters.add(name, as_scalar(name, value), self.weight)
+                self._meters.add(name, as_value(name, value), self.weight)
         for name, value in recorded:
             self._meters.add_recorded(name, value, self.weight)
 

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
+from ..config.schema import TrainerConfig
 from ..distributed.comm import Ranks
 from ..distributed.launch import peak_memory_mb, wait_for_device
+from ..metrics.media import split_media
+from ..metrics.media_files import write_media
 from ..metrics.recorder import Recorder
 from ..metrics.records import plain_record
 from ..run.console import Console
@@ -27,15 +30,23 @@ class Logger:
         notices: Notices,
         ranks: Ranks,
         device: torch.device,
+        config: TrainerConfig | None = None,
     ) -> None:
         self._state, self._console, self._device = state, console, device
+        self._config, self._is_main = config, ranks.is_main
         self.recorder = Recorder(ranks)
         self.journal = Journal(state.history, notices.warn)
         self.restart_clock()
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        """To the history, metrics.jsonl and the console."""
-        record = plain_record({"step": self._state.global_step, **metrics})
+        """To the history, metrics.jsonl and the console; media to files of their own."""
+        numbers, media = split_media(metrics)
+        record = plain_record({"step": self._state.global_step, **numbers})
+        if media and self._is_main:
+            assert self._config is not None and self._config.output_dir is not None
+            write_media(self._config.output_dir, media, record["step"])
+        if media and len(record) == 1:
+            return
         self.journal.add(record)
         self._console.show_record(record)
 

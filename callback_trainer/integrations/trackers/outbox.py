@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ...metrics.media import split_media
 from .runs import Outcome, TrackerRun
 
 Values = dict[str, Any]
@@ -48,7 +49,10 @@ class Outbox:
         return self._run
 
     def send(self, values: Values, step: int) -> None:
-        self._waiting.append((step, values))
+        # Each of the media on its own, so that an outage has none of them sent twice.
+        numbers, media = split_media(values)
+        items = [numbers, *({name: each} for name, each in media.items())]
+        self._waiting.extend((step, item) for item in items if item)
         self._flush(is_last=False)
 
     def went_back(self, step: int) -> None:
@@ -124,8 +128,12 @@ class Outbox:
 
 
 def _refusal(run: TrackerRun, values: Values, step: int) -> Exception | None:
+    numbers, media = split_media(values)
     try:
-        run.log(values, step)
+        if numbers:
+            run.log(numbers, step)
+        for name, each in media.items():
+            run.log_media(name, each, step)
     except Exception as error:
         if is_outage(error):
             raise

@@ -6,6 +6,10 @@ from typing import Any, Literal
 
 from accelerate import tracking
 
+from ...metrics.media import Histogram, Image, Media, Table, Text
+from ...metrics.media_files import media_path
+from .markup import table_as_html, text_as_html
+
 Outcome = Literal["finished", "interrupted", "failed"]
 
 
@@ -45,6 +49,18 @@ class TrackerRun:
     def log(self, values: dict[str, Any], step: int) -> None:
         self.tracker.log(values, step=step)
 
+    def log_media(self, name: str, media: Media, step: int) -> None:
+        """Through the methods that some of accelerate's trackers have."""
+        if isinstance(media, Image) and hasattr(self.tracker, "log_images"):
+            self.tracker.log_images({name: media.pixels}, step=step)
+        elif isinstance(media, Table) and hasattr(self.tracker, "log_table"):
+            self.tracker.log_table(name, columns=media.columns, data=media.rows, step=step)
+        elif isinstance(media, Text):
+            self.log({name: media.text}, step)
+        else:
+            kind = type(media).__name__
+            raise TypeError(f"It has no form for the {kind} {name!r}, which is in the run folder")
+
     def went_back(self, step: int) -> None:
         """What was logged after `step` no longer counts."""
 
@@ -60,6 +76,20 @@ class TensorBoardRun(TrackerRun):
     ) -> dict[str, Any]:
         # This hides what a killed run wrote after its last checkpoint.
         return {"purge_step": step + 1 if step else 0}
+
+    def log_media(self, name: str, media: Media, step: int) -> None:
+        writer = self.tracker.writer
+        if isinstance(media, Image):
+            writer.add_image(name, media.pixels, step, dataformats="HWC")
+        elif isinstance(media, Histogram):
+            edges, counts = media.edges, media.counts
+            moments = sum(counts), media.sum, media.sum_of_squares
+            writer.add_histogram_raw(name, edges[0], edges[-1], *moments, edges[1:], counts, step)
+        elif isinstance(media, Text):
+            writer.add_text(name, text_as_html(media), step)
+        elif isinstance(media, Table):
+            writer.add_text(name, table_as_html(media), step)
+        writer.flush()
 
     def went_back(self, step: int) -> None:
         writer = self.tracker.writer
@@ -89,6 +119,19 @@ class WandbRun(TrackerRun):
         # wandb drops what is logged for a step that it has passed, as after going back.
         row = step if step >= self.tracker.run.step else None
         self.tracker.log(values | {"global_step": step}, step=row)
+
+    def log_media(self, name: str, media: Media, step: int) -> None:
+        import wandb
+
+        if isinstance(media, Image):
+            self.log({name: wandb.Image(media.pixels)}, step)
+        elif isinstance(media, Histogram):
+            self.log({name: wandb.Histogram(np_histogram=(media.counts, media.edges))}, step)
+        elif isinstance(media, Text):
+            self.log({name: wandb.Html(text_as_html(media), data_is_not_path=True)}, step)
+        elif isinstance(media, Table):
+            table = wandb.Table([*media.columns], [*media.rows], allow_mixed_types=True)
+            self.log({name: table}, step)
 
     def finish(self, outcome: Outcome) -> None:
         self.tracker.run.finish(exit_code={"finished": 0, "failed": 1, "interrupted": 255}[outcome])
@@ -124,6 +167,17 @@ class MLflowRun(TrackerRun):
         super().store_settings({k: v for k, v in settings.items() if k not in known})
         changed = {k: v for k, v in settings.items() if known.get(k, str(v)) != str(v)}
         mlflow.set_tags({f"resumed.{key}": value for key, value in changed.items()})
+
+    def log_media(self, name: str, media: Media, step: int) -> None:
+        """As an artifact with the path that it has in the run folder."""
+        import mlflow
+
+        # mlflow refuses a path that changes when it is unquoted.
+        path = str(media_path(name, media, step)).replace("%", "_")
+        if isinstance(media, Image):
+            mlflow.log_image(media.pixels, path)
+        else:
+            mlflow.log_text(media.encode().decode(), path)
 
     def finish(self, outcome: Outcome) -> None:
         import mlflow
