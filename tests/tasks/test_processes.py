@@ -28,7 +28,6 @@ def test_two_processes_learn_what_one_does_and_tokenise_once():
         assert loss == pytest.approx(alone[job].log_history[-1]["eval_loss"], abs=1e-5)
         assert encodings == 2  # of the training rows and of the held-out ones
     assert "loads the whole" not in output  # also with a head that the files lack
-    tokens = torch.tensor([[258, 3, 4]])
     for job, auto in [
         ("merged", transformers.AutoModelForCausalLM),
         ("reward", transformers.AutoModelForSequenceClassification),
@@ -36,4 +35,5 @@ def test_two_processes_learn_what_one_does_and_tokenise_once():
     ]:
         folders = (next(Path(f"{job} {run}/exports").glob("step-*")) for run in ("ddp 1", "fsdp 2"))
         one, sharded = map(auto.from_pretrained, folders)
+        tokens = torch.tensor([[one.config.vocab_size - 1, 3, 4]])  # with any added token
         torch.testing.assert_close(sharded(tokens).logits, one(tokens).logits, atol=1e-4, rtol=1e-4)
