@@ -1,13 +1,13 @@
 """A log of what a language model says as it learns."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import torch
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from callback_trainer import ConfigError, Positive, Trainer, replace_text, writing
+from callback_trainer.lm import Sampler
 
 from .base import CHECKED
 
@@ -38,44 +38,27 @@ class GenerateSamples:
     def post_save_callback(self, trainer: Trainer) -> None:
         if trainer.rank and not trainer.model_is_sharded:  # a sharded model needs every rank
             return
-        trainer.model.eval()
-        cells = [
-            text for prompt in self.prompts for text in (prompt, self._answer(trainer, prompt))
-        ]
+        pairs = zip(self.prompts, self._answers(trainer), strict=True)
+        cells = [text for pair in pairs for text in pair]
         if trainer.rank == 0:
             row = "\t".join(
                 [str(trainer.global_step), *(cell.translate(_ESCAPES) for cell in cells)]
             )
             _append(trainer.run_folder / "experiments.log", trainer.global_step, row)
 
-    @torch.no_grad()
-    def _answer(self, trainer: Trainer, prompt: str) -> str:
-        # Not generate(): under peft it goes round the model's own forward, and so round FSDP.
-        model: Any = trainer.unwrapped_model
+    def _answers(self, trainer: Trainer) -> list[str]:
+        tokenizer, precision = trainer.tokenizer, trainer.config.mixed_precision
+        sampler = Sampler(trainer.unwrapped_model, tokenizer, trainer.device, precision)
+        prompts = [self._tokens(trainer, prompt) for prompt in self.prompts]
+        groups = sampler.generate(prompts, self.max_new_tokens, temperature=0)
+        return [tokenizer.decode(one.ids if one.is_cut else one.ids[:-1]) for (one,) in groups]
+
+    def _tokens(self, trainer: Trainer, prompt: str) -> list[int]:
         tokenizer, chat = trainer.tokenizer, self.chat
         if chat := getattr(trainer, "uses_chat", False) if chat is None else chat:
             turn = [{"role": "user", "content": prompt}]
             prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-        unread = tokenizer(prompt, add_special_tokens=not chat)["input_ids"]
-        limit = (
-            getattr(model.config, "max_position_embeddings", None)
-            or len(unread) + self.max_new_tokens
-        )
-        ends = getattr(model.generation_config, "eos_token_id", None)
-        ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        answer: list[int] = []
-        cache: dict[str, Any] = {}
-        for _ in range(min(self.max_new_tokens, limit - len(unread))):
-            tokens = torch.tensor([unread], device=trainer.device)
-            output = model(input_ids=tokens, use_cache=True, **cache)
-            token = int(output.logits[0, -1].argmax())
-            if token in ends:
-                break
-            answer.append(token)
-            # Its name depends on the release of transformers.
-            cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
-            unread = [token] if cache else [*unread, token]
-        return str(tokenizer.decode(answer))
+        return list(tokenizer(prompt, add_special_tokens=not chat)["input_ids"])
 
 
 def _append(file: Path, step: int, row: str) -> None:

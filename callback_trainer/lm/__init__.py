@@ -6,14 +6,18 @@ from .data.cells import DataError
 from .data.tokenize import Example
 from .pair_trainer import PairTrainer
 from .reference import ReferenceTrainer
+from .sampling.completion import Completion
+from .sampling.sampler import Sampler
 from .trainer import LMTrainer
 
 __all__ = [
     "IGNORED_LABEL",
+    "Completion",
     "DataError",
     "Example",
     "LMConfig",
     "LMTrainer",
     "PairTrainer",
     "ReferenceTrainer",
+    "Sampler",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.language_models import replaced_loss_function
+from .._compat.language_models import attention_kernel, replaced_loss_function
 from ..data.batches import IGNORED_LABEL, to_device
 from ..randomness import preserved_randomness
 from .loss.hidden_states import head_can_be_called_apart, inner_model
@@ -139,6 +139,16 @@ def measure(model: Any, probe: Probe, lean: Callable[[FastPaths], LeanLoss] | No
         packed = {key: _packed(rows, 0) for key, rows in columns.items()}
         packed["labels"] = _packed(probe.labels, IGNORED_LABEL)
         traits.paths.shared_sequences = works(FastPaths(True, True), packed, _packed(expected, 0))
+    if traits.paths.shared_sequences and attention_kernel(inner_model(model)) == "sdpa":
+        paths, labels = FastPaths(headless=True, shared_prompts=True), probe.labels.clone()
+        labels[:2, :_SHARED] = IGNORED_LABEL  # which makes the start of two rows their prompt
+        with probe.running(model):
+            batch = HostBatch(probe.inputs | {"labels": labels}, Tensor.cpu)
+            found = lean(paths).per_token(batch, fewest_saved=1)
+        if found is not None and paths.shared_prompts:
+            traits.paths.shared_prompts = (
+                gap(found, label_losses(logits, labels)) <= rounding + 1e-6
+            )
     return traits
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -37,6 +37,8 @@ from .model import (
 )
 from .probes import Probe
 from .runner import ModelRunner
+from .sampling.completion import Completion
+from .sampling.sampler import Sampler
 from .token_metrics import TokenMetrics
 
 
@@ -269,6 +271,29 @@ class LMTrainer(Trainer):
     def head_outputs(self, batch: Mapping[str, Any], model: nn.Module | None = None) -> Tensor:
         """For each sequence, the `num_labels` numbers that a classifier or a reward model gives."""
         return self._runner.head_outputs(self.model if model is None else model, batch)
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        seeds: Sequence[object] | None = None,
+        **options: Any,
+    ) -> list[list[Completion]]:
+        """For each prompt, a list of the model's answers. `options` are `Sampler.generate`'s.
+
+        By default a prompt's seed is made of the run's seed, `global_step` and its tokens.
+        """
+        if seeds is None:
+            run = self._loop_parts.data.seed, self.global_step
+            seeds = [(*run, *map(int, prompt)) for prompt in prompts]
+        return self.sampler.generate(prompts, max_new_tokens, seeds=seeds, **options)
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        """What `generate` samples with."""
+        precision = self.config.mixed_precision
+        return Sampler(self.unwrapped_model, self.tokenizer, self.device, precision)
 
     def count_labels(self, batch: Mapping[str, Any]) -> int:
         """How many of the batch's labels count. It is the `batch_weight` of a mean over tokens."""

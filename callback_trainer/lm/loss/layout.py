@@ -18,7 +18,7 @@ class HostBatch:
 
     def __init__(self, batch: Mapping[str, Tensor], on_host: Callable[[Tensor], Tensor]) -> None:
         self.input_ids, self.labels = batch["input_ids"], on_host(batch["labels"]).flatten(0, -2)
-        self.positions = None
+        self.positions, self._on_host = None, on_host
         if "position_ids" in batch:
             self.positions = on_host(batch["position_ids"]).flatten(0, -2)
             self.labels = self.labels.masked_fill(self.positions == 0, IGNORED_LABEL)
@@ -28,6 +28,9 @@ class HostBatch:
         """Treat each padded sequence as a packed one with one row. `mask` is on the host."""
         is_real = mask.flatten(0, -2).cumprod(1).bool() | (self.labels != IGNORED_LABEL)
         self.positions = torch.arange(is_real.shape[1]) * is_real
+
+    def ids_on_host(self) -> Tensor:
+        return self._on_host(self.input_ids).flatten(0, -2)
 
     def on_device(self, tensor: Tensor) -> Tensor:
         return to_device(tensor, self.input_ids.device)

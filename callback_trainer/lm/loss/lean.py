@@ -21,6 +21,7 @@ from .chunked_ce import head_losses
 from .hidden_states import Finish, Then, inner_model, run_headless
 from .layout import HostBatch
 from .packed_attention import KnownRows, flash_arguments
+from .shared_prompts import SharedPromptMask, with_shared_prompts
 from .unpadding import (
     CPU_PASS_COST,
     GPU_PASS_COST,
@@ -41,6 +42,8 @@ class FastPaths:
     """Stop the model before its head, and compute the logits in chunks."""
     shared_sequences: bool = False
     """Put several rows in one sequence."""
+    shared_prompts: bool = False
+    """Send a prompt through the model once for all the rows that begin with it."""
 
 
 class LeanLoss:
@@ -57,7 +60,7 @@ class LeanLoss:
     @property
     def takes_one_pass(self) -> bool:
         """For a sharded model: whether no batch is split up."""
-        is_steady = _steady_length(self._config) == math.inf
+        is_steady = steady_length(self._config) == math.inf
         return self._paths.headless and self._paths.shared_sequences and is_steady
 
     def mean(self, batch: HostBatch) -> Tensor | None:
@@ -65,9 +68,15 @@ class LeanLoss:
         found = self._losses(batch, summed=True, temperature=1.0)
         return None if found is None else found[0] / batch.count
 
-    def per_token(self, batch: HostBatch, temperature: float = 1.0) -> Tensor | None:
-        """Each label's cross-entropy, with 0 where none counts; or `None` as for `mean`."""
-        found = self._losses(batch, summed=False, temperature=temperature)
+    def per_token(
+        self, batch: HostBatch, temperature: float = 1.0, fewest_saved: int | None = None
+    ) -> Tensor | None:
+        """Each label's cross-entropy, with 0 where none counts; or `None` as for `mean`.
+
+        Prompts are shared if that saves `fewest_saved` tokens, by default the cost of a pass.
+        """
+        found = self._with_shared_prompts(batch, temperature, fewest_saved)
+        found = found or self._losses(batch, summed=False, temperature=temperature)
         return None if found is None else batch.spread(*found)
 
     def separate_rows(self, batch: HostBatch, trim: bool, pad: bool = True) -> list[Pass]:
@@ -94,6 +103,25 @@ class LeanLoss:
             # A resumed run fails at another step, and must still draw the same dropout.
             set_random_state(before, self._device)
         return None
+
+    def _with_shared_prompts(
+        self, batch: HostBatch, temperature: float, fewest_saved: int | None
+    ) -> tuple[Tensor, Tensor] | None:
+        # All layers get one mask, which knows nothing of a sliding window.
+        window = getattr(self._config, "sliding_window", None) or math.inf
+        fits = batch.labels.shape[1] <= window and not self._length_matters(batch)
+        if not (self._paths.shared_prompts and fits and batch.positions is None and batch.count):
+            return None
+        cost = CPU_PASS_COST if self._device.type == "cpu" else GPU_PASS_COST
+        step = with_shared_prompts(batch.ids_on_host(), batch.labels, fewest_saved or cost)
+        if step is None:
+            return None
+        before = random_state(self._device)
+        found = self._try(batch, [step], summed=False, temperature=temperature)
+        if found is None:
+            self._paths.shared_prompts = False
+            set_random_state(before, self._device)
+        return found
 
     def _choose_passes(self, batch: HostBatch) -> list[Pass]:
         trim = not self._length_matters(batch)
@@ -147,6 +175,12 @@ class LeanLoss:
                 return run_headless(self._model, inputs, then)
         positions = batch.positions_of(step)
         inputs["position_ids"] = batch.on_device(positions)
+        if step.prompts:
+            mask = inputs["attention_mask"] = SharedPromptMask.for_pass(step, self._device)
+            result = run_headless(self._model, inputs, then)
+            if not mask.was_attended:  # it has served as a dense mask, which saves nothing
+                self._paths.shared_prompts = False
+            return result
         if "flash" in attention_kernel(inner_model(self._model)):
             inputs |= flash_arguments(step.lengths, self._device)
         rows = KnownRows(step.lengths, longest=int(positions.max()) + 1)
@@ -158,10 +192,11 @@ class LeanLoss:
 
     def _length_matters(self, batch: HostBatch) -> bool:
         """Some rotary embeddings change for all positions when a sequence passes a length."""
-        return batch.labels.shape[1] > _steady_length(self._config)
+        return batch.labels.shape[1] > steady_length(self._config)
 
 
-def _steady_length(config: Any) -> float:
+def steady_length(config: Any) -> float:
+    """The length up to which the rotary embedding of a position is always the same."""
     rope = getattr(config, "rope_parameters", None) or {}
     lengths = [math.inf]
     for settings in [rope] if "rope_type" in rope else filter(None, rope.values()):

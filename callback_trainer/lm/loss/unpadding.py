@@ -31,6 +31,8 @@ class Pass(NamedTuple):
     labels: Tensor
     lengths: Sequence[int] = ()
     """If rows share a sequence: their lengths, which add up to the size of `tokens`."""
+    prompts: Sequence[int | None] = ()
+    """If rows share prompts: for each of `lengths`, the number of the one that it continues."""
 
 
 def stretches_of(labels: Tensor, positions: Tensor | None, trim: bool) -> list[Stretch]:
