@@ -21,17 +21,23 @@ nav:
   - Topics:
       - callbacks.md
       - loop.md
+      - data.md
       - optimizers.md
       - evaluation.md
       - config.md
       - checkpoints.md
+      - exports.md
       - unattended.md
+      - secrets.md
       - processes.md
       - devices.md
       - language-models.md
       - language-data.md
+      - adapters.md
       - preferences.md
+      - writing-a-task.md
       - built-in-callbacks.md
+      - trackers.md
       - other-trainers.md
       - debugging.md
       - tested.md
@@ -41,5 +47,6 @@ nav:
       - reference/trainer.md
       - reference/config.md
       - reference/callbacks.md
+      - reference/lm.md
       - reference/api.md
       - reference/commands.md

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from .._compat.torch_modules import saved_buffers
 from .format import Checkpoint
 from .names import plain_modules
 from .serialization import stored_shape
@@ -43,12 +44,12 @@ class ResizedBuffers:
             path, _, attribute = name.rpartition(".")
             module = modules[path]
             if name in saved:
-                present = module._buffers.get(attribute)
+                present = saved_buffers(module).get(attribute)
                 place = device if present is None else present.device
                 module.register_buffer(attribute, checkpoint.load(saved[name], device).to(place))
             elif name in self._built:
                 module.register_buffer(attribute, None)
-            elif attribute in module._buffers:
+            elif attribute in saved_buffers(module):
                 delattr(module, attribute)
 
 
@@ -57,6 +58,5 @@ def _layouts(model: nn.Module) -> dict[str, Layout | None]:
     return {
         f"{path}.{name}".removeprefix("."): None if b is None else (tuple(b.shape), b.dtype)
         for path, module in plain_modules(model).items()
-        for name, b in module._buffers.items()
-        if name not in module._non_persistent_buffers_set
+        for name, b in saved_buffers(module).items()
     }

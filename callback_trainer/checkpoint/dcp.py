@@ -97,6 +97,8 @@ class _NoPlanning:
 
 
 class _Writer(_NoPlanning, dcp.storage.StorageWriter):
+    """Writes one rank's chunks to safetensors files."""
+
     def __init__(self, folder: Path, rank: int) -> None:
         self.folder, self.rank = folder, rank
         self.files: list[Path] = []
@@ -141,6 +143,8 @@ class _Writer(_NoPlanning, dcp.storage.StorageWriter):
 
 
 class _Reader(_NoPlanning, dcp.storage.StorageReader):
+    """Reads the chunks that a plan asks for."""
+
     def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self.folder, self.index = folder, index
 

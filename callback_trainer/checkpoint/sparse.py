@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .._compat.torch_modules import coordinates
+
 _BY_ROW = ("crow_indices", "col_indices", "values")
 _BY_COLUMN = ("ccol_indices", "row_indices", "values")
 _COMPRESSED = {
@@ -22,7 +24,8 @@ def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """Indices and values as they are: merging repeated indices would change later rounding."""
     tensor = tensor.detach()
     if tensor.is_sparse:
-        return {"indices": tensor._indices(), "values": tensor._values()}
+        indices, values = coordinates(tensor)
+        return {"indices": indices, "values": values}
     return {name: getattr(tensor, name)() for name in _COMPRESSED[tensor.layout]}
 
 

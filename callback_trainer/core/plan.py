@@ -31,7 +31,7 @@ global_callbacks: list[tuple[Callback, type]] = []
 live_plans: weakref.WeakSet[Plan] = weakref.WeakSet()
 
 
-class Probe(Protocol):
+class Instrument(Protocol):
     """Instruments a plan as it is compiled, so that a plan without one pays nothing."""
 
     def wrap_stage(self, stage: Stage, call: Call) -> Call: ...
@@ -49,7 +49,7 @@ class Plan:
     stages: list[Stage]
     registrations: tuple[Registration, ...]
     links: Links
-    probes: tuple[Probe, ...] = ()
+    probes: tuple[Instrument, ...] = ()
     calls: dict[str, Call] = field(init=False)
     events_in_use: frozenset[str] = field(init=False)
     events_that_may_act: frozenset[str] = field(init=False)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from .._compat.torch_modules import saved_buffers
 from .._compat.torch_optim import all_finite_on_cpu
 from ..distributed.dtensor import local
 from ..errors import Diverged
@@ -55,11 +56,7 @@ class NonFiniteUpdates:
         self._in_a_row, self._buffers, self._copies = 0, [], []
         if model is None:
             return
-        saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                if id(buffer) in saved:
-                    self._buffers.append((module, name))
+        self._buffers = [(each, name) for each in model.modules() for name in saved_buffers(each)]
 
     def open_window(self) -> None:
         self._copies = []

@@ -17,6 +17,8 @@ _WAITING_IN = ("torch.distributed.", "torch.autograd.", "callback_trainer.distri
 
 @dataclass(frozen=True)
 class Activity:
+    """One look at the training thread."""
+
     idle_seconds: float
     stage: str
     is_waiting: bool

@@ -56,13 +56,20 @@ class FailureRelay:
         return own
 
     @contextlib.contextmanager
-    def watched(self, report: Callable[[Failure], None]) -> Iterator[None]:
-        """End this process if another has failed and this one does not notice in time."""
+    def watched(
+        self, report: Callable[[Failure], None], update_seconds: Callable[[], float]
+    ) -> Iterator[None]:
+        """End this process if another has failed and this one does not notice in time.
+
+        It notices at its next collective, which may be a whole update away.
+        """
         done = threading.Event()
 
         def watch() -> None:
             while not done.wait(_POLL_SECONDS):
-                if (failure := self.first()) and not done.wait(_GRACE_SECONDS):
+                if (failure := self.first()) and not done.wait(
+                    _GRACE_SECONDS + 2 * update_seconds()
+                ):
                     try:
                         report(failure)
                     finally:

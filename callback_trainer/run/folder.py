@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..distributed.groups import set_timeout
 from .activity import Sampler
 from .checkpoints import Warn, candidates_for, choose_checkpoint
 from .console import Console
-from .failures import Failure, FailureRelay, describe
+from .failures import Failure, FailureRelay, describe, redacted
 from .lock import locked
 from .result_file import ResultFile, Standing
 from .stalls import StallWatch, forget_stalls
@@ -35,7 +36,9 @@ class RunFolder:
         self.final_status = "failed"
 
     @contextlib.contextmanager
-    def taken(self, resume: Any, settings: Mapping[str, Any]) -> Iterator[None]:
+    def taken(
+        self, resume: Any, settings: Mapping[str, Any], update_seconds: Callable[[], float]
+    ) -> Iterator[None]:
         """`resume` is `None` for a trainer that goes on from memory."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._forget_result)
@@ -55,7 +58,7 @@ class RunFolder:
             cleanup.enter_context(self._console.logging_to(self._path / LOG))
             cleanup.enter_context(self._watching)
             if self._ranks.size > 1:
-                self._watching.enter_context(self._relay.watched(self._write_failure))
+                self._watching.enter_context(self._relay.watched(self._give_up, update_seconds))
             yield
 
     def _forget_result(self) -> None:
@@ -142,6 +145,12 @@ class RunFolder:
         self._write_failure(first)
         self._watching.close()  # this process is not stuck, and may have last things to do
         return first if first["message"] != str(error) else None
+
+    def _give_up(self, failure: Failure) -> None:
+        """The process is about to be ended, so no exception will show what went wrong."""
+        if failure["rank"] == self._ranks.rank:
+            print(redacted(failure)["traceback"], file=sys.stderr, flush=True)
+        self._write_failure(failure)
 
     def _write_failure(self, failure: Failure) -> None:
         if self._result is not None:

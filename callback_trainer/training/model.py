@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat.torch_modules import without_compilation
 from ..checkpoint.finite import not_finite
 from ..checkpoint.model_description import describe_model
 from ..checkpoint.model_state import ModelWeights, model_state
@@ -44,17 +45,13 @@ def in_training_mode(model: nn.Module) -> Iterator[None]:
         set_modes(before)
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else model
-
-
 class Model:
     """A placed model, with its part of checkpoints and the modes that training gives it."""
 
     def __init__(
         self, module: nn.Module, description: dict[str, Any], ranks: Ranks, is_rebuilt: bool
     ) -> None:
-        self.module, self.unwrapped = module, unwrapped(module)
+        self.module, self.unwrapped = module, without_compilation(module)
         self.description = description
         """What tells it from other models, as it was built."""
         self.weights = ModelWeights(self.unwrapped, ranks, is_rebuilt)
@@ -159,7 +156,11 @@ class ModelSlot:
 
     def replace(self, module: nn.Module, device: torch.device) -> None:
         """The one before is kept, since a callback may swap another in just to evaluate it."""
-        known = [m for m in (self.current, self._earlier) if m and m.unwrapped is unwrapped(module)]
+        known = [
+            m
+            for m in (self.current, self._earlier)
+            if m and m.unwrapped is without_compilation(module)
+        ]
         model = known[0] if known else self.current.successor(module.to(device), self._ranks)
         model.module = module
         if model is not self.current:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from .._compat.torch_modules import without_compilation
 from ..checkpoint.manifest import Manifest
 from ..config.registry import adapt_callback, register_trainer
 from ..config.schema import TrainerConfig
@@ -33,7 +34,6 @@ from .defaults import check_loss, default_weight, model_loss, model_output
 from .loop import guards, recompute, update
 from .loop.run import Run
 from .loop.step import all_gather, record, splittable
-from .model import unwrapped
 from .parts import Arguments, Parts
 from .setup import assignments, build
 from .setup.recipe import dump_recipe
@@ -412,7 +412,7 @@ class Trainer(CallbackMixin):
     @property
     def unwrapped_model(self) -> nn.Module:
         """The model without the wrapper that `compile` adds."""
-        return unwrapped(self.model)
+        return without_compilation(self.model)
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:

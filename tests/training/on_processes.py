@@ -195,6 +195,48 @@ def trouble_on_one_rank_between_updates(strategy):
     return found
 
 
+@job
+def an_error_in_one_ranks_step(strategy):
+    """Shards cannot save then, so this is always ddp."""
+
+    def fail(trainer):
+        if RANK == SIZE - 1:
+            raise MemoryError
+
+    settings = SHARED | {"output_dir": f"in-step-{strategy}"}
+    with contextlib.suppress(MemoryError, UserError):
+        regression(at_step(2, fail, "post-loss"), **settings).train()
+    assert steps_in(f"in-step-{strategy}/checkpoints") == [2]
+    return numbers(regression(**settings))
+
+
+@job
+def a_gradient_that_is_not_finite_on_one_rank(strategy):
+    data = points()
+    data.tensors[1][10] = torch.nan
+    trainer = regression(data=data, strategy=strategy, **SHARED)
+    assert trainer.train().skipped_updates == 2
+    return weights(trainer).tolist()
+
+
+@job
+def batches_in_parts(strategy):
+    settings = {"batch_size": 5, "gradient_accumulation_steps": 2 // SIZE, "micro_batch_size": 2}
+    trainer = regression(
+        data=points(23), eval_data=points(9), strategy=strategy, **SHARED | settings
+    )
+    return [*numbers(trainer), trainer.evaluate()["eval_loss"]]
+
+
+@job
+def running_out_of_memory_on_one_rank(strategy):
+    def tight(trainer, batch):
+        if RANK == SIZE - 1 and len(batch[0]) > 1:
+            raise torch.OutOfMemoryError
+
+    return numbers(regression(("pre-loss", tight), micro_batch_size="auto", **SHARED))
+
+
 def refusals():
     def message(make):
         try:
@@ -212,6 +254,7 @@ def refusals():
     return [
         message(lambda: regression(cls=Contrastive, data=points(6), batch_size=2)),
         message(lambda: linear(floats(range(4)), cls=Disagreeing)),
+        message(lambda: regression(output_dir="in-step-ddp", data=points(24))),
     ]
 
 

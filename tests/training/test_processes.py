@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from support import TESTS, python, torchrun
+from devices import launch
+from support import TESTS
 
 JOBS = [
     "optimizers_in_turns_with_a_resume",
@@ -15,15 +16,20 @@ JOBS = [
     "the_best_average_at_the_end",
     "going_back",
     "trouble_on_one_rank_between_updates",
+    "an_error_in_one_ranks_step",
+    "a_gradient_that_is_not_finite_on_one_rank",
+    "batches_in_parts",
+    "running_out_of_memory_on_one_rank",
 ]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     results = []
-    for size, launcher, strategies in [(1, [], ["ddp"]), (2, torchrun(2), ["ddp", "fsdp"])]:
+    for size, strategies in [(1, ["ddp"]), (2, ["ddp", "fsdp"])]:
         folder = tmp_path_factory.mktemp("research")
-        python(*launcher, TESTS / "training/on_processes.py", folder, *strategies)
+        launch(size, "cpu", TESTS / "training/on_processes.py", folder, *strategies)
         results += [json.loads((folder / f"rank-{r}.json").read_text()) for r in range(size)]
     return results
 
@@ -38,5 +44,6 @@ def test_two_processes_agree_with_one(found, name, strategy):
 
 def test_what_would_hang_or_diverge_is_refused_on_every_process(found):
     for rank in found[1:]:
-        uneven, disagreeing = rank["refusals"]
+        uneven, disagreeing, other = rank["refusals"]
         assert "drop_last: true" in uneven and "different names" in disagreeing
+        assert "had 20 examples, and has 24" in other

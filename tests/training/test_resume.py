@@ -166,7 +166,7 @@ def test_an_optimizer_that_was_built_with_other_groups_is_refused():
         job(torch.optim.SGD).train()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_of_each_format_resumes(version):
     """The fixture is one weight after SGD with momentum on 1, 2, 3 of the values 1 to 5."""
     shutil.copytree(TESTS / "fixtures" / f"run-format-{version}", "run")

@@ -25,7 +25,7 @@ from ...training.control import Ending
 from ...training.trainer import Trainer
 from .claim import OTHER_RUN_REMEDY, Claim
 from .copier import Copier, cause_of, pause_after
-from .fetch import Fetcher
+from .fetch import Downloader
 from .saves import local_folders, without_exports
 from .store import RemoteRun, check_url
 from .upload import Uploader, Wanted
@@ -141,14 +141,14 @@ class Mirror(PerTrainer[MirrorState]):
         """All processes go through this, and the main one does each step."""
         is_at_start = not trainer.global_step
         may_resume = is_at_start and trainer.config.resume is not False
-        fetcher: Fetcher
+        fetcher: Downloader
 
         def step(work: Callable[[], T]) -> T:
             return _on_main(trainer, lambda: self._retried(trainer, work))
 
         def look() -> None:
             nonlocal fetcher
-            fetcher = Fetcher(*self._connect(trainer), functools.partial(self._report, trainer))
+            fetcher = Downloader(*self._connect(trainer), functools.partial(self._report, trainer))
             fetcher.check_owner(may_resume, is_at_start)
 
         step(look)

@@ -20,7 +20,7 @@ from .saves import in_resume_order, local_folders, manifests_of, step_in, verifi
 from .store import RemoteRun
 
 
-class Fetcher:
+class Downloader:
     """What a store held when `train()` began, and the steps from there to a run folder to go on in.
 
     Each step can be repeated after an error of the store.

@@ -14,7 +14,7 @@ from ...distributed.comm import Ranks
 from .entries import Captured, Entry
 
 
-class Place(NamedTuple):
+class SavedPlace(NamedTuple):
     """A source's state, with the data and the seed that it belongs to."""
 
     state: dict[str, Any]
@@ -29,13 +29,13 @@ class DataPlace(Entry):
         self, config: TrainerConfig, data: Splits, ranks: Ranks, device: torch.device
     ) -> None:
         self._config, self._data, self._ranks, self._device = config, data, ranks, device
-        self._waiting: Place | None = None
+        self._waiting: SavedPlace | None = None
 
-    def current(self) -> Place | None:
+    def current(self) -> SavedPlace | None:
         source = self._data.train
         if self._waiting is not None or source is None:
             return self._waiting
-        return Place(source.state_dict(), source.fingerprint(), source.seed)
+        return SavedPlace(source.state_dict(), source.fingerprint(), source.seed)
 
     def capture(self, is_best: bool) -> Captured:
         state, fingerprint, seed = self.current() or (None, None, self._data.seed)
@@ -48,7 +48,7 @@ class DataPlace(Entry):
         if checkpoint.own["data"] is None:
             return
         state, then = checkpoint.load([checkpoint.own["data"], shared["train_data"]], self._device)
-        self._waiting = Place(state, then, shared["seed"])
+        self._waiting = SavedPlace(state, then, shared["seed"])
         # Format 2 has no fingerprint, and records only that the data had been replaced.
         if shared.get("data_replaced_at") is None:
             self._take_if_it_fits()
@@ -64,12 +64,12 @@ class DataPlace(Entry):
         if self._waiting and self._data.train and not self._difference(self._waiting):
             self.carry_over(self._waiting)
 
-    def _difference(self, place: Place) -> str | None:
+    def _difference(self, place: SavedPlace) -> str | None:
         assert self._data.train is not None
         then, now = place.fingerprint, self._data.train.fingerprint()
         return self._ranks.on_main("the data", lambda: then and difference(then, now)) or None
 
-    def carry_over(self, place: Place) -> None:
+    def carry_over(self, place: SavedPlace) -> None:
         """Go on from `place` in the data that the trainer has now."""
         source = self._data.train
         assert source is not None

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import enum
 import signal
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,7 +48,7 @@ class Run:
         self.loop = EpochLoop(trainer, self.folder.update_result)
         self._resume = parts.checkpointer.resume_setting()
         self._source: Path | None = None
-        self._first_step = 0
+        self._first_step, self._began = 0, time.monotonic()
         self._has_gone_back = False
         self._returns: collections.Counter[Path] = collections.Counter()
         self._status = "stopped"
@@ -65,6 +66,11 @@ class Run:
             state.best_checkpoint,
         )
 
+    def _update_seconds(self) -> float:
+        """How long an update has taken so far, on average."""
+        updates = self._parts.state.global_step - self._first_step
+        return (time.monotonic() - self._began) / max(1, updates)
+
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
         """Whatever refuses the run does so here, before anything of an earlier run changes."""
@@ -72,7 +78,7 @@ class Run:
         if parts.data.train is None:
             raise ConfigError("There is no train_data. Pass some, or return it from create_data().")
         with (
-            self.folder.taken(self._resume, stored_settings(parts.config)),
+            self.folder.taken(self._resume, stored_settings(parts.config), self._update_seconds),
             parts.inbox.listening(self.folder.peer_has_failed),
             self._watching_for_stalls(),
             self._announcing_the_end(),
@@ -103,6 +109,7 @@ class Run:
         parts.inbox.start_clock(parts.config.snapshot_minutes)
         parts.triggers.begin_run()
         self.phase, self._first_step = RunPhase.TRAINING, parts.state.global_step
+        self._began = time.monotonic()
         if not parts.triggers.limit_reached():
             self._announce()
         self._start_from_present_state()
