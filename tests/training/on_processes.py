@@ -143,7 +143,12 @@ def the_best_average_at_the_end(strategy):
         return metrics | {"eval_distance": abs(trainer.global_step - 2)}
 
     settings = SHARED | {"strategy": strategy, "optimizer": "sgd", "learning_rate": 0.1}
-    settings |= {"eval_every": 1, "metric_for_best": "distance", "load_best_at_end": True}
+    settings |= {
+        "eval_every": 1,
+        "metric_for_best": "distance",
+        "greater_is_better": False,
+        "load_best_at_end": True,
+    }
     trainer = regression(
         EMA(0.5), ("post-evaluate", prefer_step_two), eval_data=points(5), **settings
     )
@@ -246,7 +251,7 @@ def refusals():
 
     class Disagreeing(Linear):
         def create_optimizer(self):
-            return {name: torch.optim.SGD(self.model.parameters()) for name in "ab"}
+            return {name: torch.optim.SGD(self.model.parameters(), 0.1) for name in "ab"}
 
         def active_optimizers(self):
             return "ab"[RANK]
