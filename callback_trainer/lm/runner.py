@@ -33,9 +33,10 @@ class ModelRunner:
         self._is_lean = config.lean_loss and not config.compile
         self._checkpointed = config.activation_checkpointing
         self._traits: weakref.WeakKeyDictionary[nn.Module, Traits] = weakref.WeakKeyDictionary()
+        self._noiseless: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def prepare(self, model: nn.Module, keeps_dropout: bool) -> None:
-        """Measure a model now, and not in the middle of its first step."""
+        """Measure a model now, if that is still to do, and not in the middle of a step."""
 
         def run() -> Tensor:
             if predicts_tokens(model):
@@ -44,8 +45,9 @@ class ModelRunner:
 
         if predicts_tokens(model):
             self._traits_of(model)
-        if not keeps_dropout:
+        if not keeps_dropout and model not in self._noiseless:
             remove_noise(model, self.probe, run)
+            self._noiseless.add(model)
 
     def scorer(self, model: nn.Module, compiled: nn.Module | None = None) -> Scorer:
         """`compiled` is called in place of the model that it wraps."""

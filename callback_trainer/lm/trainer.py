@@ -43,9 +43,23 @@ from .token_metrics import TokenMetrics
 
 
 class _ProbeAtStart:
-    """Has the model measured as soon as it is placed, on all processes together."""
+    """Has the model measured before its first batch, on all processes together."""
 
     def post_init_callback(self, trainer: "LMTrainer") -> None:
+        # A pass gathers weights, and a sharded model that is only exported never needs one.
+        if not trainer.model_is_sharded:
+            self._prepare(trainer)
+
+    def pre_train_callback(self, trainer: "LMTrainer") -> None:
+        self._prepare(trainer)
+
+    def pre_evaluate_callback(self, trainer: "LMTrainer") -> None:
+        self._prepare(trainer)
+
+    def pre_predict_callback(self, trainer: "LMTrainer") -> None:
+        self._prepare(trainer)
+
+    def _prepare(self, trainer: "LMTrainer") -> None:
         trainer._runner.prepare(trainer.unwrapped_model, trainer.keeps_dropout)
 
 
