@@ -65,15 +65,22 @@ class Console:
 
     def __init__(self, is_main: bool, progress: bool) -> None:
         self._is_main, self._progress = is_main, progress and is_main
+        self._is_hushed = False
         self._file: TextIO | None = None
         self._unwritten: list[str] = []
         self._bar: _Bar | None = None
         self._total: int | None = None
         self._started = (time.monotonic(), 0)
 
+    def hush(self) -> None:
+        """From now on, only warnings and errors reach the terminal."""
+        self._progress, self._is_hushed = False, True
+
     def say(self, message: str, level: str = "INFO", *, routine: bool = False) -> None:
         """Routine lines reach the terminal only with `progress`."""
         if routine and not self._is_main:
+            return
+        if self._is_hushed and level == "INFO":
             return
         message = printable(redact(str(message)))
         shown = (self._progress or not routine) and sys.stderr is not None

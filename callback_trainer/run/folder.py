@@ -153,6 +153,9 @@ class RunFolder:
         self._write_failure(failure)
 
     def _write_failure(self, failure: Failure) -> None:
-        if self._result is not None:
+        if failure["type"] == "TrialPruned":  # how Optuna ends a trial that it has seen enough of
+            self._console.write("The trial was pruned.", "INFO")
+            self.finish_result("stopped")
+        elif self._result is not None:
             self._console.write(f"Rank {failure['rank']} failed:\n{failure['traceback']}", "ERROR")
             self._result.finish("failed", failure)

@@ -69,6 +69,10 @@ class Journal:
                 file.write(as_lines([] if last is None else [last]))
         self._file = self._origin = path
 
+    def detach(self) -> None:
+        """Write to no file until `attach`."""
+        self._file = None
+
     def state_dict(self) -> Mapping[str, Any]:
         return self._postponed[0] if self._postponed else self.history.state_dict()
 

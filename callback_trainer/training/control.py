@@ -51,6 +51,8 @@ class Control:
     """This epoch's batches are skipped on purpose, so it is no error if it makes no update."""
     handles_nonfinite: bool = False
     """A callback undoes updates that are not finite, as `Rollback` does, so none is skipped."""
+    is_trial: bool = False
+    """`check()` or `find_learning_rate()` makes this run, so a callback should upload nothing."""
 
     def __init__(self, triggers: Triggers | None = None) -> None:
         self.requests: set[str] = set()

@@ -72,7 +72,7 @@ class Parts:
         say = self.console.say  # from any rank
 
         self.state = state = TrainerState()
-        self.logger = Logger(state, self.console, self.notices, ranks, device)
+        self.logger = Logger(state, self.console, self.notices, ranks, device, config)
         self.recorder = self.logger.recorder
         self.triggers = Triggers(config, state)
         self.inbox = Inbox(Control(self.triggers), ranks)

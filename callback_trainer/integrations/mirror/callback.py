@@ -87,7 +87,7 @@ class Mirror(PerTrainer[MirrorState]):
     @priority(-math.inf)  # before callbacks that look at the run folder
     def pre_train_callback(self, trainer: Trainer) -> None:
         state = self.state_for(trainer)
-        if not state.is_on:
+        if trainer.control.is_trial or not state.is_on:
             return
         trainer.control.call_at_end(functools.partial(self._finish, trainer))
         has_own_state = trainer.gather(bool(without_exports(local_folders(trainer.run_folder))))[0]
@@ -180,7 +180,7 @@ class Mirror(PerTrainer[MirrorState]):
 
     def _request(self, trainer: Trainer) -> None:
         state, best = self.state_for(trainer), trainer.state.best_step
-        if trainer.rank != 0 or not state.is_on:
+        if trainer.rank != 0 or trainer.control.is_trial or not state.is_on:
             return
         if state.copier is None:
             report = functools.partial(self._report, trainer)

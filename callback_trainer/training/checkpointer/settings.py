@@ -13,7 +13,7 @@ from ...config.schema import TrainerConfig
 from ...optimization.optimizers import Optimizers
 from .user_state import StateOwner
 
-_ONLY_WATCHING = {"GenerateSamples", "Mirror", "PrecisionChecker", "TimeLimit", "Track"}
+_ONLY_WATCHING = {"GenerateSamples", "Mirror", "PrecisionChecker", "Profile", "TimeLimit", "Track"}
 
 
 def stored_settings(config: TrainerConfig) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ...config.errors import ConfigError
 from ...config.run_files import CONFIG, METRICS
 from ...distributed.comm import OutOfStep
 from ...errors import Diverged, TrainingError
+from ...metrics.media_files import set_aside_later_media
 from ...run.activity import Sampler
 from ...run.checkpoints import set_aside_later_saves
 from ...run.folder import RunFolder
@@ -168,6 +169,7 @@ class Run:
     def _open_files(self) -> None:
         parts, run = self._parts, self._parts.run_folder
         set_aside_later_saves(run, parts.state.global_step, parts.notices.warn)
+        set_aside_later_media(run, parts.state.global_step, parts.notices.say)
         parts.logger.journal.attach(run / METRICS)
         self._trainer.dump_config(run / CONFIG)
         self.folder.start_result(
