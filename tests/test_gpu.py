@@ -22,7 +22,7 @@ from support import (
 )
 from tiny_lm import PAIRS, causal_lm
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from callback_trainer import EMA, LoRA, Trainer, build_trainer
 from callback_trainer.tasks.demo import bigram_loss
@@ -77,16 +77,30 @@ TASKS = {
 def test_nothing_synchronises_between_logs(device, precision, task, tiny):
     settings = {"device": device, "mixed_precision": precision, "max_grad_norm": 1.0}
     settings |= {"batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 5, "log_every": 5}
+    settings |= {"skip_nonfinite": False}
     copy = "post-loss", lambda trainer, loss: trainer.record("copy", loss)
     with refusing_syncs(device) as watch:
         (record,) = TASKS[task](tiny, copy, *watch, **settings).train().log_history
     assert record["copy"] == pytest.approx(record["loss"])
 
 
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_an_update_that_is_not_finite_is_skipped(device, precision):
+    data = points(24)
+    data.tensors[0][9] = torch.nan
+    settings = {"device": device, "mixed_precision": precision, "shuffle": False}
+    skipping = regression(data=data, **settings)
+    assert skipping.train().skipped_updates == 1
+    without = regression(data=Subset(data, [*range(8), *range(16, 24)]), **settings)
+    without.train()
+    assert torch.equal(weights(skipping), weights(without))
+
+
 def test_a_tensor_dataset_on_the_device_needs_no_sync(device):
     data = TensorDataset(*(tensor.to(device) for tensor in points().tensors))
     with refusing_syncs(device) as watch:
-        trainer = regression(*watch, data=data, device=device, batch_size=2, max_steps=5)
+        settings = {"device": device, "batch_size": 2, "max_steps": 5, "skip_nonfinite": False}
+        trainer = regression(*watch, data=data, **settings)
         trainer.train()
     on_host = regression(batch_size=2, max_steps=5)
     on_host.train()

@@ -1,9 +1,11 @@
 """Shortcuts around an optimizer's step, each with a public way to fall back on."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,21 +61,27 @@ def inner_schedulers(scheduler: Any) -> Sequence[Any]:
     return getattr(scheduler, "_schedulers", ())
 
 
-@functools.cache
-def _finite_check() -> tuple[Any, Tensor]:
-    with torch.inference_mode(False):
-        one = torch.ones(1, dtype=torch.float32, device="cpu")
-    return find("torch:_amp_foreach_non_finite_check_and_unscale_"), one
+class _FiniteCheck(threading.local):
+    """The loss scaler's kernel with its arguments, which cost more to make than it takes to run."""
+
+    def __init__(self) -> None:
+        self.kernel = find("torch:_amp_foreach_non_finite_check_and_unscale_")
+        self.flag = np.zeros(1, np.float32)
+        with torch.inference_mode(False):
+            self.arguments = torch.from_numpy(self.flag), torch.from_numpy(np.ones(1, np.float32))
+
+
+_finite_check = _FiniteCheck()
 
 
 def all_finite_on_cpu(gradients: list[Tensor]) -> bool | None:
-    """By the loss scaler's kernel, which takes them in one call. `None` if it cannot."""
-    check, one = _finite_check()
-    if check is None:
+    """In one call for all of them. `None` if that kernel is gone, or cannot take them."""
+    check = _finite_check
+    if check.kernel is None:
         return None
-    found = one.clone().zero_()
+    check.flag[0] = 0
     try:
-        check(gradients, found, one)
+        check.kernel(gradients, *check.arguments)
     except RuntimeError:  # sparse or complex
         return None
-    return not found
+    return not check.flag[0]

@@ -352,8 +352,7 @@ def test_a_model_that_arrives_in_eval_mode_trains_but_for_what_a_callback_freeze
     assert seen == [[False, True, True, True]]
 
 
-@pytest.mark.parametrize("checks", [False, True])
-def test_between_logs_only_the_check_for_finite_gradients_reads_back(checks, monkeypatch):
+def test_no_value_is_read_back_between_logs(monkeypatch):
     reads = []
     for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
         original = getattr(torch.Tensor, name)
@@ -365,10 +364,9 @@ def test_between_logs_only_the_check_for_finite_gradients_reads_back(checks, mon
         monkeypatch.setattr(torch.Tensor, name, spy)
     note = "post-loss", training_only(lambda t, loss: t.record("copy", loss))
     settings = {"batch_size": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 1}
-    trainer = regression(note, log_every=5, skip_nonfinite=checks, **settings)
+    trainer = regression(note, log_every=5, **settings)
     trainer.train()
-    assert {5, 10} <= set(reads)
-    assert [step for step in reads if step % 5] == [1, 2, 3, 4, 6, 7, 8, 9] * checks
+    assert set(reads) == {5, 10}
 
 
 @pytest.mark.parametrize(
