@@ -18,6 +18,8 @@ from .summaries import STATISTICS
 
 
 class Difference(NamedTuple):
+    """A tensor in which two runs differ, and how."""
+
     record: Record
     detail: str
 
@@ -32,6 +34,8 @@ class Difference(NamedTuple):
 
 @dataclass
 class Comparison:
+    """What comparing two runs' records has found."""
+
     first: Difference | None = None
     methods: collections.Counter[str] = field(default_factory=collections.Counter)
     differing_by_update: collections.Counter[int] = field(default_factory=collections.Counter)

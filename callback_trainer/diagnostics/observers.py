@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.module_tracker import ModuleTracker
 
+from .._compat import autograd
+from .._compat.torch_optim import version_of
 from ..checkpoint.names import plain_name
 
 ROOT = "(model)"
@@ -24,7 +25,9 @@ _MODULE = "callback_trainer.module"
 _tracker = ModuleTracker()
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
+    """Where in a pass a tensor was seen."""
+
     module: str
     name: str
     call: int
@@ -32,7 +35,7 @@ class Place(NamedTuple):
     slot: str
 
 
-Emit = Callable[[Place, Tensor], None]
+Emit = Callable[[Site, Tensor], None]
 
 
 def tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
@@ -52,7 +55,7 @@ def tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
 
 def _reshaped_base(tensor: Tensor) -> Tensor | None:
     """Changing a view in place drops its node from the graph, and goes through its base's."""
-    base = tensor._base
+    base = autograd.base_of(tensor)
     if base is None or base.grad_fn is None or base.numel() != tensor.numel():
         return None
     return base if base.is_contiguous() and tensor.is_contiguous() else None
@@ -67,12 +70,8 @@ class _Input:
     """Sums the gradient that one module, and nothing else, sends to one of its inputs."""
 
     def __init__(self, slot: str, tensor: Tensor) -> None:
-        self.slot, self.shape, self._tensor, self._version = (
-            slot,
-            tensor.shape,
-            tensor,
-            tensor._version,
-        )
+        self.slot, self.shape = slot, tensor.shape
+        self._tensor, self._changes = tensor, version_of(tensor)
         base = _reshaped_base(tensor)
         self._edges = [_edge(tensor), *([] if base is None else [_edge(base)])]
         self.senders: list[Any] = []
@@ -80,7 +79,7 @@ class _Input:
         self._sum: Tensor | None = None
 
     def take_edges(self) -> list[tuple[Any, int]]:
-        edges = self._edges if self._tensor._version != self._version else self._edges[:1]
+        edges = self._edges if version_of(self._tensor) != self._changes else self._edges[:1]
         del self._tensor, self._edges
         return edges
 
@@ -92,17 +91,17 @@ class _Input:
         self._arrived.add(sender)
         awaited = (node for n, node in enumerate(self.senders) if n not in self._arrived)
         # A node that leads only to an output which nobody used does not run.
-        if any(map(torch._C._will_engine_execute_node, awaited)):
+        if any(map(autograd.will_run, awaited)):
             return None
         whole, self._sum, self._arrived = self._sum, None, set()
         return whole
 
 
-class Observer(TorchDispatchMode):
+class Observer(autograd.DispatchMode):  # type: ignore[misc]
     """Hooks modules from `attach` to `detach`. As a context manager it sees operators too."""
 
     def __init__(self, emit: Emit) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._emit = emit
         self.names: dict[nn.Module, str] = {}
         self.running: list[tuple[str, int, list[_Input]]] = []
@@ -149,12 +148,12 @@ class Observer(TorchDispatchMode):
     def _unseen(self) -> Iterator[None]:
         before, self.paused = self.paused, True
         try:
-            with torch._C.DisableTorchFunctionSubclass():  # a tensor may note what is done to it
+            with autograd.without_subclass_hooks():  # a tensor may note what is done to it
                 yield
         finally:
             self.paused = before
 
-    def _see(self, place: Place, tensor: Tensor | None) -> None:
+    def _see(self, place: Site, tensor: Tensor | None) -> None:
         if tensor is not None and not self.paused:
             with self._unseen():
                 self._emit(place, tensor)
@@ -177,7 +176,7 @@ class Observer(TorchDispatchMode):
             ]
         self.running.append((name, call, wanted))
         for slot, tensor in () if again else inputs:
-            self._see(Place(name, name, call, "forward", slot), tensor)
+            self._see(Site(name, name, call, "forward", slot), tensor)
         for short_name, parameter in module.named_parameters(recurse=False):
             self._watch_parameter(name, short_name, parameter)
 
@@ -185,7 +184,7 @@ class Observer(TorchDispatchMode):
         name = short_name if module == ROOT else f"{module}.{short_name}"
 
         def seen(gradient: Tensor) -> None:
-            self._see(Place(module, name, self._count(name, "grad"), "backward", "grad"), gradient)
+            self._see(Site(module, name, self._count(name, "grad"), "backward", "grad"), gradient)
 
         if parameter.requires_grad and id(parameter) not in self._hooked_parameters:
             self._hooked_parameters.add(id(parameter))
@@ -198,12 +197,12 @@ class Observer(TorchDispatchMode):
         outputs = list(tensors_in(output, "output"))
         for slot, tensor in outputs:
             if not _tracker.is_bw:
-                self._see(Place(name, name, call, "forward", slot), tensor)
+                self._see(Site(name, name, call, "forward", slot), tensor)
             if tensor.requires_grad and torch.is_grad_enabled():
-                self._watch_output(Place(name, name, call, "backward", f"grad_{slot}"), tensor)
+                self._watch_output(Site(name, name, call, "backward", f"grad_{slot}"), tensor)
         self._watch_inputs(name, call, inputs, [tensor.grad_fn for _, tensor in outputs])
 
-    def _watch_output(self, place: Place, tensor: Tensor) -> None:
+    def _watch_output(self, place: Site, tensor: Tensor) -> None:
         shape, base, reached = tensor.shape, _reshaped_base(tensor), []
 
         def direct(gradient: Tensor) -> None:
@@ -235,7 +234,7 @@ class Observer(TorchDispatchMode):
                 if edge in targets:
                     item = targets[edge]
                     item.senders.append(node)
-                    place = Place(name, name, call, "backward", f"grad_{item.slot}")
+                    place = Site(name, name, call, "backward", f"grad_{item.slot}")
                     self._hooks.append(
                         node.register_hook(
                             functools.partial(self._sent, place, item, len(item.senders) - 1, index)
@@ -243,7 +242,7 @@ class Observer(TorchDispatchMode):
                     )
 
     def _sent(
-        self, place: Place, item: _Input, sender: int, index: int, gradients: Any, _: Any
+        self, place: Site, item: _Input, sender: int, index: int, gradients: Any, _: Any
     ) -> None:
         with self._unseen():
             whole = item.receive(sender, gradients[index])
@@ -257,10 +256,10 @@ class Observer(TorchDispatchMode):
         # Views add no values, and those of `empty` are whatever was in memory.
         if self.paused or func.is_view or "empty" in operator or not operator.startswith("aten."):
             return result
-        node: Any = torch._C._current_autograd_node()
+        node = autograd.running_node()
         module = self.running[-1][0] if self.running else node and node.metadata.get(_MODULE)
         name, direction = f"{module or ''}:{operator}", "backward" if _tracker.is_bw else "forward"
         call = self._count(name, direction)
         for slot, tensor in tensors_in(result, "output"):
-            self._see(Place(module or "", name, call, direction, slot), tensor)
+            self._see(Site(module or "", name, call, direction, slot), tensor)
         return result

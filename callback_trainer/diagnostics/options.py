@@ -13,6 +13,8 @@ _LEVELS = {"0": "off", "1": "module", "2": "function"}
 
 
 class CheckerOptions(Settings):
+    """The settings of a `PrecisionChecker`."""
+
     level: Literal["off", "module", "function"] = "module"
     """`module` (1) records each module's inputs and outputs, their gradients, and the parameters'
     gradients. `function` (2) adds every operator's outputs, and `off` (0) records nothing."""

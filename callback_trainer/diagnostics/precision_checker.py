@@ -18,7 +18,7 @@ from ..config.run_files import fresh_name
 from ..core.errors import UserError, suggest
 from ..core.markers import priority
 from ..distributed.dtensor import local
-from .observers import Observer, Place
+from .observers import Observer, Site
 from .options import CheckerOptions
 from .records import Record, RecordWriter
 
@@ -119,7 +119,7 @@ class PrecisionChecker:
             if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
                 raise ConfigError(f"No module matches {pattern!r}. {suggest(pattern, names)}")
 
-    def _record(self, place: Place, tensor: Tensor) -> None:
+    def _record(self, place: Site, tensor: Tensor) -> None:
         assert self._writer is not None
         wanted = any(fnmatch.fnmatchcase(place.module, pattern) for pattern in self.options.modules)
         if not wanted or tensor.is_meta or tensor.is_nested:
@@ -133,7 +133,7 @@ class PrecisionChecker:
         if self.options.stop_on_nonfinite and (record["nan"] or (record["inf"] and inf_is_wrong)):
             raise NonFiniteError(self._blame(place, record))
 
-    def _blame(self, place: Place, record: Record) -> str:
+    def _blame(self, place: Site, record: Record) -> str:
         if place.slot.startswith("input"):
             callers = [name for name, _, _ in self._observer.running[:-1]]
             cause = (

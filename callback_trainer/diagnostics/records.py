@@ -26,6 +26,8 @@ def update_files(folder: Path) -> dict[int, Path]:
 
 
 class RecordWriter:
+    """The writer of one process's records, with a file for each update."""
+
     def __init__(self, folder: Path, rank: int, options: CheckerOptions) -> None:
         self._folder, self._rank, self._options = folder / f"rank-{rank}", rank, options
         self._file: TextIO | None = None

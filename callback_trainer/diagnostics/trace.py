@@ -27,6 +27,8 @@ Call = Callable[..., Any]
 
 @dataclass
 class Tally:
+    """What all calls of one stage or one callback have cost and changed."""
+
     event: str
     callback: str
     """Empty for a stage."""
@@ -42,7 +44,7 @@ class Tally:
 
 
 class Trace:
-    """The tallies cover every call; the timeline keeps the latest `max_events`."""
+    """The times of stages and callbacks: tallies of every call, and the latest `max_events`."""
 
     def __init__(self, max_events: int) -> None:
         self._tallies: dict[Any, Tally] = {}
@@ -50,6 +52,12 @@ class Trace:
             maxlen=max_events
         )
         self._open = threading.local()
+        self._began = self._latest_return = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        """From the start of tracing to the end of the latest call."""
+        return self._latest_return - self._began
 
     @property
     def tallies(self) -> list[Tally]:
@@ -96,7 +104,8 @@ class Trace:
             tally.changes["skipped the call"] += bool(tally.callback)
             raise
         finally:
-            seconds = time.perf_counter() - start
+            self._latest_return = time.perf_counter()
+            seconds = self._latest_return - start
             tally.seconds += seconds
             tally.own_seconds += seconds - inside.pop()
             inside[-1] += seconds
@@ -106,9 +115,11 @@ class Trace:
         tally = self._tallies.setdefault(stage.name, Tally(stage.name, ""))
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            tally.calls += 1
-            with self._timed(tally):
-                returned = call(*args, **kwargs)
+            try:
+                with self._timed(tally):
+                    returned = call(*args, **kwargs)
+            finally:
+                tally.calls += 1  # with its time, so that a call under way is in neither
             if stage.form.is_async and inspect.iscoroutine(returned):
                 return _awaited(returned, lambda: self._timed(tally), lambda result: result)
             return returned
@@ -198,7 +209,9 @@ async def _in_async_steps(inner: Any, watched: Callable[[], Any]) -> AsyncGenera
 def _outline(value: Any, depth: int = 4) -> Any:
     """Something that changes when `value` is changed in place, without reading any tensor."""
     if hasattr(value, "is_inference"):
-        return id(value), 0 if value.is_inference() else value._version
+        from .._compat.torch_optim import version_of  # torch is loaded, since this is a tensor
+
+        return id(value), 0 if value.is_inference() else version_of(value)
     if isinstance(value, bytearray) or hasattr(value, "__array_interface__"):
         return zlib.crc32(bytes(value) if isinstance(value, bytearray) else value.tobytes())
     if isinstance(value, str | bytes | int) or not depth:
