@@ -15,7 +15,7 @@ _COMMANDS = {
     "train": ("train:train", "train from a recipe, or go on with its run"),
     "callbacks": ("callbacks:show_callbacks", "list callbacks or events, or print one to paste"),
     "preview": ("preview:preview", "show a language recipe's examples as the model sees them"),
-    "status": ("status:show_status", "say how a run is doing"),
+    "status": ("status:show_status", "say how a run is doing, or compare several"),
     "plot": ("inspect_runs:plot", "draw the curves of one run or several"),
     "check": ("check:check", "rehearse a recipe, with a resume, in a scratch folder"),
     "merge": ("merge:merge", "write the plain model that an export of adapters stands for"),
@@ -79,7 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     merge.add_argument(
         "--trust-remote-code", action="store_true", help="run code that comes with the base model"
     )
-    commands["status"].add_argument("run", metavar="RUN", help="a run's folder")
+    commands["status"].add_argument("runs", nargs="+", metavar="RUN", help="the folders of runs")
     return parser
 
 

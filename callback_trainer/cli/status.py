@@ -1,28 +1,67 @@
-"""`status RUN`: what train_result.json says, and whether its process is still there."""
+"""`status RUN...`: what train_result.json says, and whether its process is still there."""
 
 import argparse
 import contextlib
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..config.run_files import LOG, RESULT, SILENT_SECONDS, STALL, is_live, process_exists
 from ..core.errors import UserError, one_line, shortened
+from ..core.table import format_table
+from .run_table import best_score, differing_settings
 
 _LONGEST_ERROR = 1_000
 
 
 def show_status(arguments: argparse.Namespace) -> None:
-    file = Path(arguments.run) / RESULT
-    try:
-        lines = _describe(json.loads(file.read_bytes()), file.with_name(STALL))
-    except OSError:
-        raise UserError(f"{arguments.run} is no run folder: it has no {RESULT}.") from None
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
-        raise UserError(f"{file} is damaged. The next train() there writes it again.") from None
+    runs = [Path(run) for run in arguments.runs]
+    if len(runs) > 1:
+        print(_table(runs))
+        return
+    with _result_of(runs[0]) as result:
+        lines = _describe(result, runs[0] / STALL)
     for name, text in lines.items():
         print(f"{name:<11}{one_line(text)}")
+
+
+@contextlib.contextmanager
+def _result_of(run: Path) -> Iterator[dict[str, Any]]:
+    """If the block finds a field missing or of another type, the file is damaged."""
+    file = run / RESULT
+    try:
+        yield json.loads(file.read_bytes())
+    except OSError:
+        raise UserError(f"{run} is no run folder: it has no {RESULT}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise UserError(f"{file} is damaged. The next train() there writes it again.") from None
+
+
+def _table(runs: list[Path]) -> str:
+    if not any((run / RESULT).exists() for run in runs):
+        raise UserError(f"None of these is a run folder: they have no {RESULT}.")
+    settings = differing_settings(runs)
+    rows = [
+        [str(run), *_standing(run), *(values[number] for values in settings.values())]
+        for number, run in enumerate(runs)
+    ]
+    header, *rows = (
+        [one_line(cell) for cell in row]
+        for row in (["run", "status", "step", "best", *settings], *rows)
+    )
+    return format_table(header, rows)
+
+
+def _standing(run: Path) -> list[str]:
+    """One run that cannot be read does not keep the others from being shown."""
+    try:
+        with _result_of(run) as result:
+            lines = _describe(result, run / STALL)
+            return [lines["status"].partition(" ")[0], lines["step"], best_score(run, result)]
+    except UserError:
+        return ["damaged" if (run / RESULT).exists() else "no run", "-", "-"]
 
 
 def _describe(result: dict[str, Any], stall: Path) -> dict[str, str]:
