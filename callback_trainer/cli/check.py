@@ -1,78 +1,76 @@
-"""`check RECIPE`: a short rehearsal, compared with a resumed one and with its own export."""
+"""`check RECIPE`: the check of a recipe's trainer, with each rehearsal in a new process."""
 
 import argparse
+import functools
 import multiprocessing
-import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from ..config.credentials import redact
+from ..config.devices import DeviceChoice, parse_device
 from ..config.recipes import Recipe, config_class_of
-from .rehearsal import SAMPLE, Rehearsal, rehearse, scratch_trainer
-from .round_trip import export_problem
+from ..training.tools.check import findings
+from ..training.tools.rehearsal import Rehearsal, rehearse
+from ..training.tools.trial import scratch_folder
+
+
+class Crash(Exception):
+    """A rehearsal has failed. It is text, since the error itself may not cross processes."""
 
 
 def check(arguments: argparse.Namespace) -> int:
     recipe = Recipe.read(arguments.recipe, arguments.overrides)
     recipe.config(config_class_of(recipe.trainer_class()))
-    with tempfile.TemporaryDirectory(prefix="callback-trainer-check-") as scratch:
-        parts = []
-        for folder, pause in (("whole", False), ("resumed", True), ("resumed", False)):
-            parts.append(_in_new_process(recipe, Path(scratch, folder), pause))
-            if parts[-1].crash:
-                print(redact(parts[-1].crash))
-                print(f"FAILED: the {'resume' if parts[2:] else 'run'} crashed.")
-                return 1
-            if len(parts) == 1:
-                print("ok:", ", ".join(f"{n} x {stage}" for stage, n in parts[0].stages.items()))
-        resumes = _report(_problems(*parts), "a resume gives the same weights and state")
-        exports = _check_export(recipe, Path(scratch))
-    return int(not (resumes and exports))
+    has_failed = False
+    with scratch_folder() as scratch:
+
+        def build() -> Any:
+            return _scratch_trainer(recipe, Path(scratch, "fresh")).unwrapped_model
+
+        try:
+            for finding in findings(Path(scratch), functools.partial(_in_process, recipe), build):
+                print(redact(str(finding)))
+                has_failed |= finding.is_failure
+        except Crash as crash:
+            print(redact(str(crash)))
+            return 1
+    return int(has_failed)
 
 
-def _report(problems: list[str], success: str) -> bool:
-    print("\n".join(redact(f"FAILED: {problem}") for problem in problems) or f"ok: {success}")
-    return not problems
-
-
-def _check_export(recipe: Recipe, scratch: Path) -> bool:
-    """In this process, which has trained nothing."""
-    sample = scratch / "whole" / SAMPLE
-    if not sample.exists():
-        print("not compared: the export, which needs a model called as a whole, in safetensors")
-        return True
-    problem = export_problem(
-        sample, lambda: scratch_trainer(recipe, scratch / "fresh").unwrapped_model
-    )
-    success = "the export, loaded afresh, gives the trainer's outputs"
-    return _report([problem] if problem else [], success)
-
-
-def _in_new_process(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
+def _in_process(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
     # As after a real interruption, nothing may live on in a class or a module.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(rehearse, recipe, folder, pause).result()
+        return pool.submit(_rehearse_recipe, recipe, folder, pause).result()
 
 
-def _problems(whole: Rehearsal, paused: Rehearsal, resumed: Rehearsal) -> list[str]:
-    if whole.middle["weights"] != paused.middle["weights"]:
-        return [
-            "two fresh runs give different weights, so a resume cannot be checked. Look for a "
-            "generator that is not seeded, or a kernel that is not deterministic."
-        ]
-    if not resumed.end:  # it ended by its own choice before there was anything to resume
-        return []
-    # What differs even between two fresh runs, such as a clock, is not state to be saved.
-    lost = [
-        name
-        for name, value in whole.middle.items()
-        if name != "weights"
-        and whole.start.get(name) != value == paused.middle.get(name)
-        and whole.end.get(name) != resumed.end.get(name)
-    ]
-    remedy = "Return it from state_dict() and restore it in load_state_dict()."
-    problems = [f"{name} changes during training, and a resume loses it. {remedy}" for name in lost]
-    if whole.end["weights"] != resumed.end["weights"]:
-        hint = "" if lost else " Look for state in a global, a closure or the dataset."
-        problems.append(f"the resumed run ends with other weights.{hint}")
-    return problems
+def _rehearse_recipe(recipe: Recipe, folder: Path, pause: bool) -> Rehearsal:
+    what = "resume" if folder.exists() else "run"
+    trainer = _scratch_trainer(recipe, folder)
+    try:
+        return rehearse(trainer, folder, pause)
+    except Exception as error:
+        raise Crash(f"{_users_traceback(error)}\nFAILED: the {what} crashed.") from None
+
+
+def _scratch_trainer(recipe: Recipe, folder: Path) -> Any:
+    """The recipe's trainer, on one device and with `folder` as its run folder."""
+    cls = recipe.trainer_class()
+    config = recipe.config(config_class_of(cls))
+    kind, indices = parse_device(config.device)
+    scratch = {
+        "output_dir": folder,
+        "resume": "auto",
+        "progress": False,
+        "device": str(DeviceChoice(kind, indices[:1])),
+    }
+    return cls(config.model_copy(update=scratch))
+
+
+def _users_traceback(error: Exception) -> str:
+    ours = str(Path(__file__).parents[1])
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = traceback.format_list([f for f in frames if not f.filename.startswith((ours, "<"))])
+    notes = (f"\n  {note}" for note in getattr(error, "__notes__", ()))
+    return "".join([*lines, f"{type(error).__name__}: {error}", *notes])

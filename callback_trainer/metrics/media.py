@@ -115,7 +115,8 @@ class Table(Media):
     def encode(self) -> bytes:
         file = io.StringIO()
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(_no_formula, row) for row in (self.columns, *self.rows))
+        writer.writerow(map(_no_formula, self.columns))
+        writer.writerows(map(_no_formula, row) for row in self.rows)
         return file.getvalue().encode()
 
 
@@ -175,7 +176,7 @@ def _storable(text: str) -> str:
 
 
 def _cells(row: Any, columns: Sequence[Any]) -> list[Cell]:
-    values = [row.get(name) for name in columns] if isinstance(row, Mapping) else row
+    values: Any = [row.get(name) for name in columns] if isinstance(row, Mapping) else row
     if isinstance(values, str) or not isinstance(values, Iterable):
         values = [values]
     plain = [value.tolist() if hasattr(value, "tolist") else value for value in values]

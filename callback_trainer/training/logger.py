@@ -30,7 +30,7 @@ class Logger:
         notices: Notices,
         ranks: Ranks,
         device: torch.device,
-        config: TrainerConfig | None = None,
+        config: TrainerConfig,
     ) -> None:
         self._state, self._console, self._device = state, console, device
         self._config, self._is_main = config, ranks.is_main
@@ -43,7 +43,7 @@ class Logger:
         numbers, media = split_media(metrics)
         record = plain_record({"step": self._state.global_step, **numbers})
         if media and self._is_main:
-            assert self._config is not None and self._config.output_dir is not None
+            assert self._config.output_dir is not None
             write_media(self._config.output_dir, media, record["step"])
         if media and len(record) == 1:
             return

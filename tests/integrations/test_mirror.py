@@ -27,8 +27,6 @@ from support import (
 
 from callback_trainer import CheckpointError, Mirror
 from callback_trainer.checkpoint.manifest import verify
-from callback_trainer.cli.rehearsal import rehearse
-from callback_trainer.config.recipes import Recipe
 from callback_trainer.integrations.mirror import copier
 
 
@@ -322,8 +320,7 @@ def test_a_run_that_has_lost_its_id_or_its_whole_folder_still_knows_its_copy():
 
 def test_a_rehearsal_leaves_the_store_alone():
     train_until(4)
-    small = {"trainer": "demo", "batch_size": 1, "callbacks": [{"Mirror": {"url": "copy"}}]}
-    assert rehearse(Recipe.read(small), Path("scratch").absolute(), pause=True).crash == ""
+    mirrored().check()
     assert steps_in("copy/checkpoints") == [2, 4]
 
 

@@ -123,7 +123,8 @@ class Track(PerTrainer[TrackState]):
     def _connect(self, trainer: Trainer) -> list[Outbox]:
         """On first use, since only then is it known which step the run goes on from."""
         state = self.state_for(trainer)
-        if state.outboxes is None and trainer.is_running and trainer.rank == 0:
+        is_real = trainer.is_running and not trainer.control.is_trial
+        if state.outboxes is None and is_real and trainer.rank == 0:
             state.outboxes = []
             trainer.control.call_at_end(functools.partial(self._finish, trainer))
             self._start_from_here(trainer)

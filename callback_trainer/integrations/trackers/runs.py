@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from accelerate import tracking
 
 from ...metrics.media import Histogram, Image, Media, Table, Text
@@ -126,7 +127,8 @@ class WandbRun(TrackerRun):
         if isinstance(media, Image):
             self.log({name: wandb.Image(media.pixels)}, step)
         elif isinstance(media, Histogram):
-            self.log({name: wandb.Histogram(np_histogram=(media.counts, media.edges))}, step)
+            bins = np.array(media.counts), np.array(media.edges)
+            self.log({name: wandb.Histogram(np_histogram=bins)}, step)
         elif isinstance(media, Text):
             self.log({name: wandb.Html(text_as_html(media), data_is_not_path=True)}, step)
         elif isinstance(media, Table):

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..config.imports import import_extra
-from ..core.markers import priority
-from ..export.adapters import ADAPTER_CONFIG
-from ..export.read import load_exported_weights
-from ..export.tensors import base_model
-from ..lm.adapters import load_adapter_export
-from ..randomness import preserved_randomness
+from ...config.imports import import_extra, import_object
+from ...core.markers import priority
+from ...export.adapters import ADAPTER_CONFIG
+from ...export.read import load_exported_weights
+from ...export.tensors import base_model
+from ...randomness import preserved_randomness
 
 _LOADING = ("trust_remote_code", "quantization_config", "cache_dir", "local_files_only")
+# By its path, as the registry names things, since the toolkit is built on the trainer.
+_LOAD_ADAPTERS = "callback_trainer.lm.adapters:load_adapter_export"
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 5e-2
 
 
@@ -106,7 +107,8 @@ def _load(sample: Sample, build: Callable[[], Any]) -> Any:
     export, given = sample.export, sample.load_options
     options = {key: value for key, value in (given or {}).items() if key in _LOADING}
     if (export / ADAPTER_CONFIG).exists() and given:
-        return load_adapter_export(str(export), options | {"dtype": given.get("dtype", "auto")})
+        load = import_object(_LOAD_ADAPTERS)
+        return load(str(export), options | {"dtype": given.get("dtype", "auto")})
     if (export / "config.json").exists():
         transformers = import_extra("transformers", "hf")
         names = json.loads((export / "config.json").read_bytes()).get("architectures") or [""]
