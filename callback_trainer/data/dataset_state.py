@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+from .combinations import combination_of, datasets_in
+
 
 class DatasetState:
     """The states of a dataset and of those that it wraps, as of the latest complete update."""
@@ -41,6 +43,8 @@ class DatasetState:
 def _holders(dataset: Any) -> list[Any]:
     if all(hasattr(type(dataset), name) for name in ("state_dict", "load_state_dict")):
         return [dataset]
+    if combination_of(dataset) is not None:
+        return [holder for part in datasets_in(dataset) for holder in _holders(part)]
     if isinstance(dataset, ConcatDataset):
         return [holder for part in dataset.datasets for holder in _holders(part)]
     return _holders(dataset.dataset) if isinstance(dataset, Subset) else []

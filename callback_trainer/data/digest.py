@@ -47,7 +47,9 @@ def is_column(value: Any) -> bool:
 def digest(column: Any, rows: int) -> Digest:
     """Of the first `rows` rows: all of them if they are small, else evenly spaced ones."""
     is_array = isinstance(column, torch.Tensor | np.ndarray)
-    reader = _Reader(_MAX_VALUES if is_array else max(_MAX_VALUES // max(rows, 1), _MIN_ENTRIES))
+    reader = _ValueReader(
+        _MAX_VALUES if is_array else max(_MAX_VALUES // max(rows, 1), _MIN_ENTRIES)
+    )
     reader.add(rows)
     if is_array:
         reader.add(column[:rows])
@@ -78,7 +80,7 @@ def _rows_at(column: Any, positions: list[int]) -> list[Any]:
     return [column[position] for position in positions]
 
 
-class _Reader:
+class _ValueReader:
     """A running digest of values of any nesting, with at most `entries` from each array."""
 
     def __init__(self, entries: int) -> None:

@@ -16,13 +16,14 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
+from .combinations import combination_of, datasets_in
 from .digest import Digest, digest, is_column, is_instance, same_digest
-from .loaders import PlainIterable
+from .iteration import PlainIterable
 
 Fingerprint = dict[str, Any]
 """`size` in examples, the digest that the dataset `stated`, the digests of its `columns` and its
-`settings` by name, the loader's `batching`, the number of `processes`, and whether it is `sharded`
-over them."""
+`settings` by name, the `combination` of its parts, any `limit`, the loader's `batching`, the number
+of `processes`, and whether it is `sharded` over them."""
 
 _MAX_FIELDS = 32  # a longer list or dict is taken for rows, not for a group of columns
 _MAX_DEPTH = 6
@@ -34,7 +35,9 @@ def take_fingerprint(loader: DataLoader[Any], rows: int | None = None) -> Finger
     data: Any = loader.dataset
     data = data.source if isinstance(data, PlainIterable) else data
     contents = _Contents(_length(data), rows)
-    contents.add("data", data)
+    combination = combination_of(data)
+    for number, part in enumerate(datasets_in(data), 1):
+        contents.add("data" if combination is None else f"part {number}", part)
     with contextlib.suppress(Exception):
         contents.add_sampler(loader)
     # The number and the settings of ready-made batches change with the batch size.
@@ -45,6 +48,7 @@ def take_fingerprint(loader: DataLoader[Any], rows: int | None = None) -> Finger
         "stated": contents.stated,
         "columns": contents.columns,
         "settings": contents.settings if is_batched else {},
+        "combination": combination and repr(combination),
         "batching": [loader.batch_size, loader.num_workers],
     }
 
@@ -58,6 +62,10 @@ def has_only_grown(loader: DataLoader[Any], then: Fingerprint) -> bool:
 
 def difference(then: Fingerprint, now: Fingerprint) -> str | None:
     """How the data has changed, in words that follow "The training data", or `None`."""
+    for key, default in (("combination", "one dataset"), ("limit", "unlimited")):
+        if then.get(key) != now.get(key):
+            old, new = (each.get(key) or default for each in (then, now))
+            return f"was {old}, and is {new}"
     is_sharded = then.get("sharded") or now.get("sharded")
     if is_sharded and then.get("processes") != now.get("processes"):
         return None  # a process's share of the data says nothing about a share of another size

@@ -82,9 +82,13 @@ class IndexedSource(DataSource):
             self.loader.dataset.set_epoch(self.epoch)
         self._dataset_state.restore()
 
+    def order_checksum(self, count: int | None = None) -> int:
+        """Of the first `count` examples of the open epoch, or of all."""
+        return self._batches.checksum(count)
+
     def _check_order(self) -> None:
         saved = self._saved_order
-        if "seen" in saved and saved["seen"] != self._batches.checksum(self.samples_done):
+        if "seen" in saved and saved["seen"] != self.order_checksum(self.samples_done):
             self._drawn = None
             raise CheckpointError(
                 f"The checkpoint is {self.samples_done:,} examples into an epoch, but the training "
@@ -101,7 +105,7 @@ class IndexedSource(DataSource):
         self._saved_order = {}
         if self.ranks.size == 1:
             return
-        (orders,) = self.ranks.tally("order", self._batches.checksum())
+        (orders,) = self.ranks.tally("order", self.order_checksum())
         if not orders.is_unanimous:
             raise ConfigError(
                 f"The {self.split} data or its sampler differs between processes, so it cannot be "
@@ -110,7 +114,10 @@ class IndexedSource(DataSource):
 
     def _start_workers(self) -> None:
         mine = range(self._next, self._count, self.ranks.data_size)
-        self._jobs.source = (SeededKeys(self._seed(index), self._keys(index)) for index in mine)
+        self._jobs.source = (
+            SeededKeys(self._seed(index), keys_of(self.loader, self._batches, index))
+            for index in mine
+        )
         if self._workers is None:
             batched = self.loader.batch_sampler is not None
             order = (
@@ -137,33 +144,18 @@ class IndexedSource(DataSource):
             rows = torch.as_tensor(batches.keys[batches.bounds[index] : batches.bounds[index + 1]])
             self.batch_samples = rows.shape[0]
             return self._select(rows)
-        keys = self._keys(index)
+        keys = keys_of(self.loader, self._batches, index)
         self.batch_samples = None if self.loader.batch_sampler is None else len(keys)
         if self._from_workers is not None:
             return next(self._from_workers)
         if not self._needs_seed:
-            return self._fetch(keys)
+            return fetch(self.loader, keys)
         self._dataset_state.hold()
         with seeded(self._seed(index)):
-            return self._fetch(keys)
-
-    def _keys(self, index: int) -> Any:
-        batches = self._batches
-        keys = batches.keys[batches.bounds[index] : batches.bounds[index + 1]]
-        keys = keys if isinstance(keys, list) else keys.tolist()
-        return keys[0] if self.loader.batch_sampler is None else keys
+            return fetch(self.loader, keys)
 
     def _seed(self, index: int) -> int:
         return derive_seed(self.seed, self.split, self.epoch, self._batches.bounds[index])
-
-    def _fetch(self, keys: Any) -> Any:
-        dataset: Any = self.loader.dataset
-        if self.loader.batch_sampler is None:
-            return self.loader.collate_fn(dataset[keys])
-        fetch_many = getattr(dataset, "__getitems__", None)
-        samples = fetch_many(keys) if fetch_many else [dataset[key] for key in keys]
-        collate = self.loader.collate_fn
-        return quick_collate(samples) if collate is default_collate else collate(samples)
 
     def _select(self, rows: torch.Tensor) -> list[torch.Tensor]:
         assert self._tensors is not None
@@ -213,7 +205,7 @@ class IndexedSource(DataSource):
             return self._saved_order
         # Several processes agree on the order, so their sampler can be relied on to repeat it.
         drawn = self._order.pack(self._drawn[1]) if self.ranks.size == 1 else None
-        return {"seen": self._batches.checksum(self.samples_done), "drawn": drawn}
+        return {"seen": self.order_checksum(self.samples_done), "drawn": drawn}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
@@ -235,6 +227,24 @@ class IndexedSource(DataSource):
         if self.ranks.any("changed data", not can_go_on):
             super().continue_after_change(then)
         self._growth.append(Growth(then["size"], self.samples_done))
+
+
+def keys_of(loader: DataLoader[Any], batches: Batches, index: int) -> Any:
+    """The list of a batch's keys, or the one key if the loader does not make batches."""
+    keys = batches.keys[batches.bounds[index] : batches.bounds[index + 1]]
+    keys = keys if isinstance(keys, list) else keys.tolist()
+    return keys[0] if loader.batch_sampler is None else keys
+
+
+def fetch(loader: DataLoader[Any], keys: Any) -> Any:
+    """The batch that the loader would make of these keys."""
+    dataset: Any = loader.dataset
+    if loader.batch_sampler is None:
+        return loader.collate_fn(dataset[keys])
+    fetch_many = getattr(dataset, "__getitems__", None)
+    samples = fetch_many(keys) if fetch_many else [dataset[key] for key in keys]
+    collate = loader.collate_fn
+    return quick_collate(samples) if collate is default_collate else collate(samples)
 
 
 class _Jobs:

@@ -6,54 +6,25 @@ from pathlib import Path
 from types import CellType
 from typing import Any
 
-import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
-    Sampler,
     SequentialSampler,
 )
 
 from ..config.choices import is_changed
 from ..config.errors import ConfigError
 from ..config.schema import TrainerConfig
-from ..randomness import derive_seed, preserved_randomness
+from ..randomness import preserved_randomness
+from .combinations import Combination, combination_of
+from .combined.loader import as_it_is, combined_loader
 from .digest import is_instance
+from .iteration import ManagedStream, PlainIterable, Shuffled, has_own_iteration, is_stream
 
 _MAX_WRAPPERS, _MAX_PARTS = 5, 64
-
-
-class Shuffled(Sampler[int]):
-    """An order that depends on the seed and the epoch alone."""
-
-    def __init__(self, data: Sized, seed: int) -> None:
-        self.data, self.seed, self.epoch = data, seed, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def indices(self) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.epoch))
-        return torch.randperm(len(self.data), generator=generator, device="cpu")
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.indices().tolist())
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-
-class PlainIterable(IterableDataset[Any]):
-    """Any iterable of examples, as the kind of dataset that `DataLoader` takes."""
-
-    def __init__(self, source: Iterable[Any]) -> None:
-        self.source = source
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.source)
 
 
 def make_loader(
@@ -71,8 +42,46 @@ def make_loader(
                 f"has {data.batch_size}. Remove the key."
             )
         return data
-    indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
-    if isinstance(data, str | Path | Mapping) or not (indexed or isinstance(data, Iterable)):
+    size = (None if split == "train" else config.eval_batch_size) or config.batch_size
+    batching = {
+        "batch_size": size,
+        "drop_last": split == "train" and config.drop_last,
+        "num_workers": config.num_workers,
+        "collate_fn": collate_fn,
+        "pin_memory": pin_memory,
+    }
+    if isinstance(data, Combination) and data.has_loaders:
+        _check_loaders_of(data, split, config, collate_fn)
+        return combined_loader(data, data.parts, split, seed, batching)
+    loaders = []
+    for part in data.parts if isinstance(data, Combination) else [data]:
+        _check_examples(part, split, size, collate_fn)
+        options = {"batch_size": None, "collate_fn": as_it_is} if part is not data else batching
+        loaders.append(_loader_of(part, config.shuffle and split == "train", seed, options))
+    datasets = [loader.dataset for loader in loaders]
+    is_managed = any(isinstance(dataset, ManagedStream) for dataset in datasets)
+    if split == "train" and all(map(is_stream, loaders)) and not is_managed:
+        _settle(config, "shuffle", False, "iterable data comes in its own order")
+    if isinstance(data, Combination):
+        return combined_loader(data, loaders, split, seed, batching)
+    return loaders[0]
+
+
+def _is_indexed(data: Any) -> bool:
+    has_rows = hasattr(data, "__getitem__") and isinstance(data, Sized)
+    return has_rows and not isinstance(data, IterableDataset)
+
+
+def _loader_of(data: Any, shuffle: bool, seed: int, options: dict[str, Any]) -> DataLoader[Any]:
+    if _is_indexed(data):
+        return DataLoader(data, sampler=Shuffled(data, seed) if shuffle else None, **options)
+    return DataLoader(data if isinstance(data, IterableDataset) else PlainIterable(data), **options)
+
+
+def _check_examples(data: Any, split: str, size: int, collate_fn: Any) -> None:
+    """Refuses data that is not a dataset or an iterable of single examples."""
+    is_readable = _is_indexed(data) or isinstance(data, Iterable)
+    if isinstance(data, str | Path | Mapping) or not is_readable:
         raise ConfigError(
             f"{split}_data is a {type(data).__name__}. Pass a dataset with __len__ and "
             "__getitem__, an iterable of examples, or a DataLoader."
@@ -82,44 +91,29 @@ def make_loader(
             f"{split}_data is a tuple of {len(data)} arrays with {len(data[0])} rows each. If they "
             "are inputs and targets, pass TensorDataset(x, y); if examples, pass a list."
         )
-    sampler, size = (
-        None,
-        (None if split == "train" else config.eval_batch_size) or config.batch_size,
-    )
-    if indexed and not isinstance(data, IterableDataset):
-        sampler = Shuffled(data, seed) if config.shuffle and split == "train" else None
-    else:
-        takes_one_at_a_time = collate_fn is not None and size == 1
-        if not takes_one_at_a_time and _reads_a_loader(data):
-            raise ConfigError(
-                f"{split}_data is a {type(data).__name__} that reads a DataLoader, so its items "
-                "may be batches already. If they are, pass DataLoader(data, batch_size=None). If "
-                f"they are single examples, pass DataLoader(data, batch_size={size})."
-            )
-        if split == "train":
-            _settle(config, "shuffle", False, "iterable data comes in its own order")
-        data = data if isinstance(data, IterableDataset) else PlainIterable(data)
-    return DataLoader(
-        data,
-        size,
-        drop_last=split == "train" and config.drop_last,
-        sampler=sampler,
-        num_workers=config.num_workers,
-        collate_fn=collate_fn,
-        pin_memory=pin_memory,
-    )
+    takes_one_at_a_time = collate_fn is not None and size == 1
+    is_ours = isinstance(data, ManagedStream)
+    if not (_is_indexed(data) or takes_one_at_a_time or is_ours) and _reads_a_loader(data):
+        raise ConfigError(
+            f"{split}_data is a {type(data).__name__} that reads a DataLoader, so its items "
+            "may be batches already. If they are, pass DataLoader(data, batch_size=None). If "
+            f"they are single examples, pass DataLoader(data, batch_size={size}). To combine "
+            "loaders, pass Zip(a, b) or Mix(a, b), from callback_trainer."
+        )
 
 
-def has_own_iteration(loader: DataLoader[Any]) -> bool:
-    return type(loader).__iter__ is not DataLoader.__iter__
-
-
-def is_stream(loader: DataLoader[Any]) -> bool:
-    """Whether its data can only be read from the start, and not by index."""
-    is_indexed = hasattr(loader.dataset, "__getitem__")
-    return (
-        isinstance(loader.dataset, IterableDataset) or not is_indexed or has_own_iteration(loader)
-    )
+def _check_loaders_of(data: Combination, split: str, config: TrainerConfig, collate: Any) -> None:
+    for loader in data.parts:
+        refuse_if_prepared(loader)
+    own = ("batch_size", "shuffle", "drop_last", "num_workers")
+    keys = [k for k in (own if split == "train" else ["eval_batch_size"]) if is_changed(config, k)]
+    if collate is not None and split == "train":
+        keys.append("collate_fn")
+    if keys:
+        raise ConfigError(
+            f"{keys[0]} is set, but the loaders of a {type(data).__name__} make their own batches. "
+            "Set it there, or combine the datasets in place of the loaders."
+        )
 
 
 def refuse_if_prepared(loader: DataLoader[Any]) -> None:
@@ -134,6 +128,8 @@ def refuse_if_prepared(loader: DataLoader[Any]) -> None:
 def in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A loader like this one that gives every example once, in the dataset's order."""
     refuse_if_prepared(loader)
+    if (combination := combination_of(loader.dataset)) is not None:
+        raise _cannot_order(combination)
     batching = _batching_in_order(loader)
     if batching is None:
         return loader

@@ -14,7 +14,7 @@ from torch.utils import data
 from ..config.errors import ConfigError
 from ..randomness import derive_seed, seeded
 from .digest import digest
-from .loaders import Shuffled
+from .iteration import Shuffled
 
 _STATELESS = (
     Shuffled,

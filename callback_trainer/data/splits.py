@@ -10,9 +10,14 @@ from torch.utils.data import DataLoader
 from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
 from .batches import Mover
+from .combinations import Combination
+from .combined.as_stream import CombinedStream, CombinedStreamSource
+from .combined.by_index import CombinedDataset, CombinedIndexedSource
 from .counting import Counted, guess_examples
 from .indexed import IndexedSource
-from .loaders import is_stream, refuse_if_prepared
+from .iteration import is_stream
+from .limited import LimitedSource
+from .loaders import refuse_if_prepared
 from .source import END, DataSource
 from .stream import StreamSource
 
@@ -24,20 +29,35 @@ ONLY_SET = ""
 class Splits:
     """A trainer's sources of data: one to train on, and named ones to evaluate on."""
 
-    def __init__(self, seed: int, sharding: str, ranks: Ranks, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        seed: int,
+        sharding: str,
+        ranks: Ranks,
+        warn: Callable[[str], None],
+        limits: Mapping[str, int | None] | None = None,
+    ) -> None:
         self.seed, self._sharding, self._ranks, self._warn = seed, sharding, ranks, warn
+        self._limits = limits or {}
+        """The most batches that a rank gets in one pass, for `train` and for `eval`."""
         self.train: DataSource | None = None
         self.evaluation: dict[str, DataSource] = {}
+        self.wrap_train: Callable[[DataSource], DataSource] = lambda source: source
+        """For a trainer that makes its batches out of the loader's, as by sampling answers."""
 
     def set_train(self, loader: DataLoader[Any] | None) -> None:
-        self.train = None if loader is None else self.source_for(loader, "train")
+        self.train = None if loader is None else self.wrap_train(self._limited(loader, "train"))
 
     def set_evaluation(self, loaders: Loaders | None) -> None:
         self.evaluation = {} if loaders is None else self.sources_for(loaders)
 
     def sources_for(self, loaders: Loaders) -> dict[str, DataSource]:
         named = loaders if isinstance(loaders, Mapping) else {ONLY_SET: loaders}
-        return {name: self.source_for(loader, "eval") for name, loader in named.items()}
+        return {name: self._limited(loader, "eval") for name, loader in named.items()}
+
+    def _limited(self, loader: DataLoader[Any], split: str) -> DataSource:
+        source, limit = self.source_for(loader, split), self._limits.get(split)
+        return source if limit is None else LimitedSource(source, limit)
 
     def source_for(self, loader: DataLoader[Any], split: str) -> DataSource:
         if not isinstance(loader, DataLoader):
@@ -46,11 +66,18 @@ class Splits:
                 f"other data to {split}_data."
             )
         refuse_if_prepared(loader)
+        dataset = loader.dataset
+        if isinstance(dataset, Combination):
+            raise ConfigError(
+                f"A {type(dataset).__name__} cannot go into a DataLoader. Pass it as {split}_data."
+            )
         source: DataSource
         if is_stream(loader):
-            source = StreamSource(loader, split, self.seed, self._ranks, self._sharding)
+            stream = CombinedStreamSource if isinstance(dataset, CombinedStream) else StreamSource
+            source = stream(loader, split, self.seed, self._ranks, self._sharding)
         else:
-            source = IndexedSource(loader, split, self.seed, self._ranks, self._warn)
+            rows = CombinedIndexedSource if isinstance(dataset, CombinedDataset) else IndexedSource
+            source = rows(loader, split, self.seed, self._ranks, self._warn)
         if source.batches_per_epoch() == 0:
             raise ConfigError(
                 f"The {split} loader gives no batch, or too few for the processes. Unset "

@@ -16,7 +16,8 @@ from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
 from ..randomness import derive_seed, seeded
-from .loaders import PlainIterable, has_own_iteration
+from .fingerprint import Fingerprint
+from .iteration import ManagedStream, PlainIterable, has_own_iteration
 from .one_shot import OneShot
 from .source import END, DataSource
 from .workers import worker_loader
@@ -167,6 +168,11 @@ class StreamSource(DataSource):
                 return Read(END), self._offset
         return reads[mine], self._offset
 
+    def order_checksum(self) -> int:
+        """Of the batch that comes next, once the source has been opened."""
+        assert self._ahead is not None
+        return _checksum(self._ahead[0].batch)
+
     def next(self) -> Any:
         ahead, self._ahead = self._ahead, None
         (batch, self.batch_samples), self._handed_out = ahead or self._take_turn()
@@ -206,6 +212,10 @@ class StreamSource(DataSource):
         self._move_bookmark()
         self._items = self._ahead = None
 
+    def continue_after_change(self, then: Fingerprint) -> None:
+        super().continue_after_change(then)
+        self._bookmark = None  # the state of other data
+
     def _move_bookmark(self) -> None:
         """To the source's place, if the dataset is there now. Else the rest is replayed."""
         # Workers read copies of the dataset, which itself stays at the start of the epoch.
@@ -215,7 +225,8 @@ class StreamSource(DataSource):
 
     def _bookmark_at_start(self) -> Bookmark:
         # A `datasets` stream reports where its last pass ended, but starts anew without a state.
-        return Bookmark({} if _is_of_datasets(self._source) else self._source_state(), 0)
+        starts_anew = _is_of_datasets(self._source) or isinstance(self._source, ManagedStream)
+        return Bookmark({} if starts_anew else self._source_state(), 0)
 
     def _source_state(self) -> Any:
         return copy.deepcopy(self._source.state_dict())

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from reading import read, resumed, source_of
 from support import (
     TESTS,
     Linear,
@@ -18,32 +19,7 @@ from support import (
 )
 from torch.utils import data as td
 
-from callback_trainer import CheckpointError, ConfigError, TrainerConfig
-from callback_trainer.data.loaders import make_loader
-from callback_trainer.data.source import END
-from callback_trainer.data.splits import Splits
-from callback_trainer.distributed.comm import Ranks
-
-
-def source_of(data, **settings):
-    loader = make_loader(data, "train", TrainerConfig(**settings), 0, None, False)
-    return Splits(0, "auto", Ranks(), pytest.fail).source_for(loader, "train")
-
-
-def read(source, batches=1000, epoch=0):
-    source.open(epoch)
-    seen = []
-    while len(seen) < batches and (batch := source.next()) is not END:
-        source.commit(1)
-        seen.append(batch.tolist())
-    return [value for batch in seen for value in batch]
-
-
-def resumed(earlier, source, changed=False):
-    source.load_state_dict(earlier.state_dict())
-    if changed:
-        source.continue_after_change(earlier.fingerprint())
-    return source
+from callback_trainer import CheckpointError, ConfigError
 
 
 def generator():

@@ -1,0 +1,1 @@
+"""How the parts of a `Mix` or a `Zip` are read as one."""

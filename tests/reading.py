@@ -1,0 +1,39 @@
+"""Reading data as the loop does, without a trainer."""
+
+import pytest
+from torch.utils.data import IterableDataset
+
+from callback_trainer import TrainerConfig
+from callback_trainer.data.loaders import make_loader
+from callback_trainer.data.source import END
+from callback_trainer.data.splits import Splits
+from callback_trainer.distributed.comm import Ranks
+
+
+class Stream(IterableDataset):
+    def __init__(self, values):
+        self.values = values
+
+    def __iter__(self):
+        return iter(self.values)
+
+
+def source_of(data, **settings):
+    loader = make_loader(data, "train", TrainerConfig(**settings), 0, None, False)
+    return Splits(0, "auto", Ranks(), pytest.fail).source_for(loader, "train")
+
+
+def read(source, batches=1000, epoch=0):
+    source.open(epoch)
+    seen = []
+    while len(seen) < batches and (batch := source.next()) is not END:
+        source.commit(1)
+        seen.append(batch.tolist())
+    return [value for batch in seen for value in batch]
+
+
+def resumed(earlier, source, changed=False):
+    source.load_state_dict(earlier.state_dict())
+    if changed:
+        source.continue_after_change(earlier.fingerprint())
+    return source
