@@ -46,34 +46,79 @@ class DatasetSplit(Settings):
 Source = Path | DatasetSplit
 
 
+class WeightedSource(Settings):
+    """One of several sources of training data that are mixed."""
+
+    path: Source | list[Source]
+    """Whatever `train_file` could be alone."""
+    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    """Its share of the examples, relative to the other weights."""
+
+
 def _sources(value: Any, info: ValidationInfo) -> list[Source]:
     if isinstance(value, list | tuple):
         return [source for item in value for source in _sources(item, info)]
     if isinstance(value, DatasetSplit):
         return [value]
+    if _has_weight(value):
+        raise ValueError("Weights are for the items of the list in train_file.")
+    if isinstance(value, dict) and value.keys() == {"path"}:
+        return _sources(value["path"], info)
     if isinstance(value, dict):
         found = {"dataset": _existing(value["dataset"], info)} if "dataset" in value else {}
         return [DatasetSplit.model_validate(value | found)]
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"Use a path, a list of them, or {{dataset: NAME}}, not {value!r}.")
     name = os.path.expanduser(_existing(Path(value), info))
-    if os.path.exists(name) or not (glob.has_magic(name) or name.startswith("{")):
+    if os.path.exists(name) or not glob.has_magic(name):
         return [Path(name).absolute()]
-    if name[0] + name[-1] in ("[]", "{}"):  # as typed on the command line
-        return _sources(parse_yaml(str(value), str(info.field_name))[0], info)
     for folder in (recipe_folder(info), Path()):
         if matches := sorted(glob.glob(name, root_dir=folder, recursive=True)):
             return [(folder / match).absolute() for match in matches]
     raise ValueError(f"No file matches {name}.")
 
 
-def _find_data(value: Any, info: ValidationInfo) -> Any:
-    if value is None:
-        return None
+def _has_weight(value: Any) -> bool:
+    return isinstance(value, WeightedSource) or (isinstance(value, dict) and "weight" in value)
+
+
+def _parsed(value: Any, info: ValidationInfo) -> Any:
+    """A list or a mapping, if that is what was typed on the command line."""
+    text = str(value) if isinstance(value, str | os.PathLike) else ""
+    if text[:1] + text[-1:] in ("[]", "{}") and not os.path.exists(_existing(value, info)):
+        return parse_yaml(text, str(info.field_name))[0]
+    return value
+
+
+def _one_or_more(value: Any, info: ValidationInfo) -> Source | list[Source]:
     sources = _sources(value, info)
     if not sources:
         raise ValueError("The list is empty. Name at least one file.")
     return sources[0] if len(sources) == 1 else sources
+
+
+def _weighted(item: Any, info: ValidationInfo) -> WeightedSource:
+    if not _has_weight(item):
+        raise ValueError("Give every source a weight, as in {path: a.jsonl, weight: 3}, or none.")
+    where = dict(item)
+    weight = where.pop("weight")
+    return WeightedSource(path=_one_or_more(where, info), weight=weight)
+
+
+def _find_train_data(value: Any, info: ValidationInfo) -> Any:
+    value = _parsed(value, info)
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(map(_has_weight, items)):
+        mixed = [_weighted(item, info) for item in items]
+        return mixed if len(mixed) > 1 else mixed[0].path
+    return None if value is None else _one_or_more(value, info)
+
+
+def _find_eval_data(value: Any, info: ValidationInfo) -> Any:
+    value = _parsed(value, info)
+    if isinstance(value, dict) and value and value.keys().isdisjoint({"dataset", "path"}):
+        return {name: _one_or_more(sources, info) for name, sources in value.items()}
+    return None if value is None else _one_or_more(value, info)
 
 
 def _dtype_name(value: Any) -> str:
@@ -93,7 +138,9 @@ def _check_model_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-Data = Annotated[Source | list[Source] | None, BeforeValidator(_find_data)]
+Sources = Source | list[Source]
+TrainData = Annotated[Sources | list[WeightedSource] | None, BeforeValidator(_find_train_data)]
+EvalData = Annotated[Sources | dict[str, Sources] | None, BeforeValidator(_find_eval_data)]
 
 Omission = Literal["system", "tools", "reasoning", "earlier_reasoning"]
 
@@ -114,10 +161,14 @@ class LMConfig(TrainerConfig):
     added_tokens: list[Annotated[str, Field(min_length=1)]] = []
     """Texts that become one token each."""
 
-    train_file: Data = None
-    """A file, a glob, a folder, `{dataset: NAME}`, or a list of those."""
-    eval_file: Data = None
-    """Like `train_file`."""
+    train_file: TrainData = None
+    """A file, a glob, a folder, `{dataset: NAME}`, or a list of those, each with any `weight`."""
+    mix_until: Literal["longest", "shortest"] = "longest"
+    """Which of the weighted sources ends an epoch when it has been read to its end."""
+    streaming: bool | None = None
+    """Tokenise the training rows as they come. Unset, only a stream in `train_data` is."""
+    eval_file: EvalData = None
+    """Like `train_file` without weights, or a mapping of names to such sets."""
     eval_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the training rows to hold out."""
     eval_split: Literal["content", "random", "even"] | None = None
@@ -146,6 +197,7 @@ class LMConfig(TrainerConfig):
         {"model", "dtype", "model_options", "chat_template", "added_tokens", "train_file"}
         | {"eval_file", "eval_share", "eval_split", "ignore_columns", "template_may_omit"}
         | {"max_length", "packing", "join_texts", "activation_checkpointing", "lean_loss"}
+        | {"mix_until", "streaming"}
     )
     # The run's identity compares the model and the tokens themselves, wherever they were read from.
     neutral_keys = TrainerConfig.neutral_keys | (

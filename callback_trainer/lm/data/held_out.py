@@ -22,6 +22,16 @@ def split_rows(rows: Iterable[Row], share: float, method: str, split: str) -> It
     return (row for row, side in sides if side == split)
 
 
+def least_share(rows: Iterable[Row], share: float) -> float:
+    """`share`, or just enough for one row if by chance it holds out none of that many rows."""
+    count, lowest = 0, 1.0
+    for row in rows:
+        count, lowest = count + 1, min(lowest, _lot(row))
+        if lowest < share:
+            return share
+    return math.nextafter(lowest, 1) if count * share + 1e-9 >= 1 else share
+
+
 def _lot(row: Row) -> float:
     """A number from 0 to 1 that depends on nothing but the words of the row.
 

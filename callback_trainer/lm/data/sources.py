@@ -2,12 +2,13 @@
 
 import copy
 import pickle
-from collections.abc import Collection, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
+from ...data.combinations import Mix
 from ...randomness import preserved_randomness
 from ..config import Source
 from .cells import DataError, column_name
@@ -18,18 +19,21 @@ from .formats import FORMS, Cells, Forms, Row
 
 
 def read_sources(
-    sources: Source | list[Source], forms: Forms, ignored: Collection[str], split: str
+    sources: Source | list[Source],
+    forms: Forms,
+    ignored: Collection[str],
+    split: str,
+    streaming: bool,
 ) -> Iterator[Row]:
     for source in sources if isinstance(sources, list) else [sources]:
         is_file = isinstance(source, Path) and not source.is_dir()
-        found: Any = (
-            [source] if is_file else open_split(source, "train" if split == "train" else None)
-        )
+        default_split = "train" if split == "train" else None
+        found: Any = [source] if is_file else open_split(source, default_split, streaming)
         if isinstance(found, list):
             for file in found:
                 yield from read_rows(file, forms, ignored)
         else:
-            yield from checked_rows(read_dataset(found, describe_sources(source)), forms, ignored)
+            yield from checked_rows(_cells(found, describe_sources(source)), forms, ignored)
 
 
 def describe_sources(sources: Source | list[Source]) -> str:
@@ -43,6 +47,8 @@ def first_columns(data: Any) -> set[str]:
 
     A stream or a torch dataset that has `input_ids` makes its own examples, maybe anew each time.
     """
+    if isinstance(data, Mix):
+        return set().union(*map(first_columns, data.parts))
     is_table = isinstance(data, list | tuple) or is_dataset(data)
     with preserved_randomness():
         first = _first_item(data)
@@ -50,10 +56,16 @@ def first_columns(data: Any) -> set[str]:
     return columns if is_table or "input_ids" not in columns else set()
 
 
+def comes_as_stream(data: Any) -> bool:
+    """Whether it can only be read from its start."""
+    is_plain = isinstance(data, Iterable) and not hasattr(data, "__getitem__")
+    return isinstance(data, IterableDataset) or (is_plain and not isinstance(data, DataLoader))
+
+
 def _first_item(data: Any) -> Any:
     if is_dataset(data):  # whatever format it is set to
         return next((dict(cells) for _, cells in read_dataset(data, "")), None)
-    if not isinstance(data, IterableDataset):
+    if not comes_as_stream(data):
         return next(_items(data), None)
     try:
         duplicate = copy.deepcopy(data)  # the stream itself may never give that item again
@@ -63,8 +75,8 @@ def _first_item(data: Any) -> Any:
 
 
 def _items(data: Any) -> Iterator[Any]:
-    if isinstance(data, IterableDataset):
-        return iter(data)
+    if comes_as_stream(data):
+        return (item for item in data)
     if hasattr(data, "itertuples"):  # a data frame
         return (dict(zip(data.columns, row, strict=True)) for row in data.itertuples(index=False))
     is_indexed = (
@@ -73,9 +85,15 @@ def _items(data: Any) -> Iterator[Any]:
     return (data[index] for index in range(len(data) if is_indexed else 0))
 
 
-def read_given(data: Any, name: str, forms: Forms, ignored: Collection[str]) -> Iterator[Row]:
+def read_given(
+    data: Any, name: str, forms: Forms, ignored: Collection[str], epoch: int = 0
+) -> Iterator[Row]:
     """The rows of a list, a data frame, or a dataset or a stream of torch or `datasets`."""
-    rows = read_dataset(data, name) if is_dataset(data) else _cells(data, name)
+    if comes_as_stream(data):
+        data = copy.deepcopy(data)  # so that each reading begins at the first row
+        if hasattr(data, "set_epoch"):
+            data.set_epoch(epoch)
+    rows = _cells(data, name)
     if "input_ids" in first_columns(data):  # `Dataset.map` keeps the text that they were made from
         texts = {column for form in FORMS for column in form} - {"input_ids"}
         rows = ((where, [cell for cell in row if cell[0] not in texts]) for where, row in rows)
@@ -83,6 +101,9 @@ def read_given(data: Any, name: str, forms: Forms, ignored: Collection[str]) -> 
 
 
 def _cells(data: Any, name: str) -> Iterator[Cells]:
+    if is_dataset(data):
+        yield from read_dataset(data, name)
+        return
     has_fillers = _wraps_datasets(data)
     for number, row in enumerate(_items(data), 1):
         if not isinstance(row, Mapping):

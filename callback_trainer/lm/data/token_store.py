@@ -64,13 +64,13 @@ class TokenStore:
         self.folder = folder.absolute()
         self.in_use: set[str] = set()
         """The names, without suffix, of the files that this process has needed."""
-        self._draft: _Draft | None = None
+        self._draft: _PendingFile | None = None
 
     def write(self, arrays: Iterable[Any]) -> Path:
         """The file that holds these arrays of pairs."""
         with contextlib.ExitStack() as until_done:
             scratch = until_done.enter_context(tempfile.TemporaryFile())
-            draft = self._draft = _Draft(self.folder, scratch, until_done)
+            draft = self._draft = _PendingFile(self.folder, scratch, until_done)
             try:
                 for pairs in arrays:
                     draft.append(pairs.tobytes())
@@ -101,7 +101,7 @@ def _cannot_write(error: OSError, folder: object, setting: str) -> DataError:
     )
 
 
-class _Draft:
+class _PendingFile:
     """A token file in the making. It stays on this machine unless the folder lacks its like."""
 
     def __init__(self, folder: Path, scratch: IO[bytes], until_done: contextlib.ExitStack) -> None:

@@ -200,7 +200,7 @@ CONTAINERS = {
 @pytest.mark.parametrize("kind", CONTAINERS)
 def test_every_container_keeps_the_arguments_of_calls(tiny, kind):
     given = {"train_data": CONTAINERS[kind](CALLS)}
-    trainer = causal_lm(tiny, None, chat_template=WITH_CALLS, given=given)
+    trainer = causal_lm(tiny, None, chat_template=WITH_CALLS, shuffle=False, given=given)
     assert texts(trainer) == [f'q{END}{{"kilos": 2.5}}{END}', f'q{END}{{"name": "1.50"}}{END}']
 
 
@@ -238,7 +238,9 @@ def test_a_folder_gives_the_text_of_its_files_and_passes_over_none(tiny, monkeyp
 @pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
 def test_rows_can_be_passed_in_with_no_file(tiny, container):
     from_file = causal_lm(tiny, PAIRS, eval_share=0.25)
-    passed = causal_lm(tiny, None, eval_share=0.25, given={"train_data": container(PAIRS)})
+    passed = causal_lm(
+        tiny, None, eval_share=0.25, streaming=False, given={"train_data": container(PAIRS)}
+    )
     assert (texts(passed), texts(passed, "eval")) == (texts(from_file), texts(from_file, "eval"))
     beside = causal_lm(tiny, PAIRS, given={"eval_data": container(PAIRS[:1])})
     assert texts(beside, "eval") == [f"0+0=0{END}"]

@@ -101,6 +101,17 @@ def test_changed_data_is_refused_under_a_split_by_position(tiny):
         causal_lm(tiny, PAIRS, eval_share=0.25, allow_changes=["train_data"], **RUN)
 
 
+def test_a_share_that_amounts_to_a_row_holds_one_out(tiny):
+    numbers = sorted(set(range(100)) - side(range(100), "eval"))[:20]
+    rows = [{"text": f"row {number}"} for number in numbers]
+    trainer = causal_lm(tiny, rows, eval_share=0.1)
+    (held,) = texts(trainer, "eval")
+    assert len(texts(trainer)) == 19 and held not in texts(trainer)
+    assert texts(causal_lm(tiny, rows[::-1], eval_share=0.1), "eval") == [held]
+    with pytest.raises(ConfigError, match="Raise eval_share"):  # other rows would choose another
+        causal_lm(tiny, rows, eval_share=0.1, allow_changes=["train_data"])
+
+
 def test_no_rows_are_held_out_beside_eval_data(tiny):
     with pytest.raises(ConfigError, match="eval_data or eval_share, not both"):
         causal_lm(tiny, PAIRS, eval_share=0.25, given={"eval_data": PAIRS})

@@ -12,8 +12,8 @@ from .readers import is_readable
 _NOT_DATA = ("readme.md", "license.md", "license.txt", "dataset_info.json", "dataset_infos.json")
 
 
-def open_split(source: DatasetSplit | Path, default_split: str | None) -> Any:
-    """A list of files if we can read them, or else a `datasets.Dataset`.
+def open_split(source: DatasetSplit | Path, default_split: str | None, streaming: bool) -> Any:
+    """A list of files if we can read them, or else a `datasets.Dataset`, or a stream of one.
 
     `datasets` guesses the type of each column, and so would make the number 731 of the text 00731.
     A folder of several splits gives `default_split`, unless `source` names one.
@@ -22,6 +22,10 @@ def open_split(source: DatasetSplit | Path, default_split: str | None) -> Any:
     wanted = source if isinstance(source, DatasetSplit) else DatasetSplit(dataset=str(source))
     split = default_split if isinstance(source, Path) else source.split
     name = wanted.dataset
+    if streaming and "[" in (split or ""):
+        raise DataError(
+            f"A stream has no slice such as {split}. Name a whole split, and set max_steps."
+        )
     try:
         if any(Path(name, file).exists() for file in ("state.json", "dataset_dict.json")):
             saved = datasets.load_from_disk(name)
@@ -33,8 +37,10 @@ def open_split(source: DatasetSplit | Path, default_split: str | None) -> Any:
                 _refuse_stray_files(Path(name), splits)
                 return list(map(Path, _choose(splits, split, name)))
         if isinstance(source, Path):
-            return _choose(datasets.load_dataset(name), split, name)
-        return datasets.load_dataset(name, wanted.subset, split=split, revision=wanted.revision)
+            return _choose(datasets.load_dataset(name, streaming=streaming), split, name)
+        return datasets.load_dataset(
+            name, wanted.subset, split=split, revision=wanted.revision, streaming=streaming
+        )
     except DataError:
         raise
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
