@@ -77,7 +77,8 @@ class Parts:
         self.triggers = Triggers(config, state)
         self.inbox = Inbox(Control(self.triggers), ranks)
 
-        self.data = data = Splits(seed, config.iterable_sharding, ranks, self.notices.warn)
+        limits = {"train": config.limit_train_batches, "eval": config.limit_eval_batches}
+        self.data = data = Splits(seed, config.iterable_sharding, ranks, self.notices.warn, limits)
         self.fetcher = Fetcher(device)
         self.length = RunLength(config, state, data, ranks)
 

@@ -40,6 +40,9 @@ from .setup.recipe import dump_recipe
 from .splitting import split_rows
 from .stages import overrides_of
 from .state import TrainerState
+from .tools.check import check_trainer
+from .tools.learning_rate import LearningRateCurve, find_learning_rate
+from .tools.summary import summary
 
 T = TypeVar("T")
 
@@ -242,7 +245,10 @@ class Trainer(CallbackMixin):
         return metrics
 
     def record(self, name: str, value: Any) -> None:
-        """Add a number to this step's log record or evaluation, which shows its weighted mean."""
+        """Add a number to this step's log record or evaluation, which shows its weighted mean.
+
+        It weighs as much as its batch, unless it is given as `Weighted(value, weight)`.
+        """
         record(self._loop_parts, name, value)
 
     def report(self, message: str, level: str = "INFO", *, any_rank: bool = False) -> None:
@@ -317,6 +323,25 @@ class Trainer(CallbackMixin):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
+
+    # Before a run
+
+    def check(self) -> None:
+        """Rehearse a few updates, a resume and an export, and raise if one of them goes wrong.
+
+        It runs in a scratch folder, on one process, and leaves the trainer as it was.
+        """
+        check_trainer(self)
+
+    def find_learning_rate(
+        self, lowest: float = 1e-7, highest: float = 10.0, steps: int = 100
+    ) -> LearningRateCurve:
+        """Train briefly at a rising rate, and suggest one. It leaves the trainer as it was."""
+        return find_learning_rate(self, lowest, highest, steps)
+
+    def summary(self, depth: int = 2) -> str:
+        """A table of the model's layers, down to that depth, with their parameters."""
+        return summary(self.unwrapped_model, depth)
 
     # The parts
 

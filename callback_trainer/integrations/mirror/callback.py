@@ -41,7 +41,6 @@ class StoreUnavailable(CheckpointError):
 class MirrorState:
     """What a `Mirror` keeps for one trainer. Only the main process connects and copies."""
 
-    is_on: bool = True
     connection: tuple[RemoteRun, Claim] | None = None
     copier: Copier | None = None
     goes_on_from: int | None = None
@@ -80,14 +79,10 @@ class Mirror(PerTrainer[MirrorState]):
     def new_state(self, trainer: Trainer) -> MirrorState:
         return MirrorState()
 
-    def turn_off(self, trainer: Trainer) -> None:
-        """Have this trainer leave the store alone, as a trial run must."""
-        self.state_for(trainer).is_on = False
-
     @priority(-math.inf)  # before callbacks that look at the run folder
     def pre_train_callback(self, trainer: Trainer) -> None:
         state = self.state_for(trainer)
-        if trainer.control.is_trial or not state.is_on:
+        if trainer.control.is_trial:
             return
         trainer.control.call_at_end(functools.partial(self._finish, trainer))
         has_own_state = trainer.gather(bool(without_exports(local_folders(trainer.run_folder))))[0]
@@ -180,7 +175,7 @@ class Mirror(PerTrainer[MirrorState]):
 
     def _request(self, trainer: Trainer) -> None:
         state, best = self.state_for(trainer), trainer.state.best_step
-        if trainer.rank != 0 or trainer.control.is_trial or not state.is_on:
+        if trainer.rank != 0 or trainer.control.is_trial:
             return
         if state.copier is None:
             report = functools.partial(self._report, trainer)
