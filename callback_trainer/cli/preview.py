@@ -13,6 +13,7 @@ from ..config.errors import ConfigError
 from ..config.recipes import Recipe, config_class_of
 from ..core.errors import printable
 from ..data.batches import IGNORED_LABEL
+from ..data.combinations import datasets_in
 from ..lm.data.stored_run import settle_from_stored_run
 from ..lm.trainer import LMTrainer
 
@@ -59,17 +60,23 @@ def preview(arguments: argparse.Namespace) -> None:
 
 
 def _show(trainer: LMTrainer, count: int) -> None:
-    datasets = {split: trainer.create_data(split) for split in ("train", "eval")}
-    if datasets["train"] is None:
+    train, evaluated = trainer.create_data("train"), trainer.create_data("eval")
+    if train is None:
         raise ConfigError("There is no data to preview. Set train_file.")
+    sources = datasets_in(train)
+    names = [f", source {n}" if len(sources) > 1 else "" for n in range(1, len(sources) + 1)]
     print(f"What is learnt stands between {_OPEN} and {_CLOSE}.")
-    for title, example in _sequences(datasets["train"], count):
-        print(f"\n--- {title}: {len(example['input_ids']):,} tokens, {_learnt(example):,} learnt")
-        print(_marked(trainer.tokenizer, example))
+    for name, source in zip(names, sources, strict=True):
+        for title, example in _sequences(source, count):
+            size = f"{len(example['input_ids']):,} tokens, {_learnt(example):,} learnt"
+            print(f"\n--- {title}{name}: {size}")
+            print(_marked(trainer.tokenizer, example))
     print()
-    for split, dataset in datasets.items():
+    for name, source in zip(names, sources, strict=True):
+        print(f"train{name}: {_lengths(source)}")
+    for name, dataset in (evaluated if isinstance(evaluated, dict) else {"": evaluated}).items():
         if dataset is not None:
-            print(f"{split}: {_lengths(dataset)}")
+            print(printable(f"eval {name}".rstrip() + f": {_lengths(dataset)}"))
 
 
 def _sequences(dataset: Any, count: int | None = None) -> Iterator[tuple[str, Mapping[str, Any]]]:

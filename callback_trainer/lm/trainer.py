@@ -126,8 +126,7 @@ class LMTrainer(Trainer):
 
     def create_dataloader(self, dataset: Any, split: str) -> DataLoader[Any]:
         corpus = self.__prepared()
-        is_made = any(dataset is made for made in corpus.datasets.values())
-        if not is_made and self.__holds_rows(dataset):
+        if not corpus.has_made(dataset) and self.__holds_rows(dataset):
             dataset = corpus.from_rows(dataset, split)
         loader = super().create_dataloader(dataset, split)
         if loader is not dataset and loader.collate_fn is default_collate:
@@ -246,7 +245,7 @@ class LMTrainer(Trainer):
 
     @functools.cached_property
     def _runner(self) -> ModelRunner:
-        datasets = self.__prepared().datasets.values()
+        datasets = self.__prepared().samples()
         probe = Probe.from_data(datasets, self.tokenizer, self.device, self.config.mixed_precision)
         warn = functools.partial(self.report, level="WARNING")
         return ModelRunner(self.config, probe, self.model_is_sharded, self.on_host, warn)

@@ -20,6 +20,7 @@ from .other_columns import (
     DETAILS,
     QUESTIONS,
     SYSTEM,
+    is_for_the_model,
     matters,
     refuse_lost_columns,
     refuse_text_beside_empty_prompt,
@@ -48,6 +49,8 @@ class Row(dict[str, Any]):
     """The columns that hold what is learnt."""
     other_columns: tuple[str, ...] = ()
     """Those that do not become tokens."""
+    spellings: Mapping[str, str] = {}
+    """The columns' names as they were written, where those differ."""
 
 
 def where_is(row: Mapping[str, Any]) -> str:
@@ -77,8 +80,10 @@ def make_row(
     """A checked row, or `None` for a wholly empty one."""
     in_forms = {column for form in forms for column in form}
     given: dict[str, Any] = {}
-    for name, value in cells:
-        name = column_name(str(name))
+    spellings = {}
+    for written, value in cells:
+        if (name := column_name(str(written))) != written:
+            spellings[name] = str(written)
         if name in given and (name in in_forms or matters(name)):
             raise DataError(f"{where}: there are two columns named `{name}`. Keep one.")
         given[name] = value
@@ -88,6 +93,8 @@ def make_row(
     draft.read(forms)
     others = {key: value for key, value in given.items() if key not in draft.used}
     heeded = {key: value for key, value in others.items() if key not in ignored}
+    if draft.form == ("prompt",):  # with no answer to learn, other columns are there to judge one
+        heeded = {key: value for key, value in heeded.items() if is_for_the_model(key)}
     refuse_lost_columns(heeded, draft.learnt, where)
     if draft.asks_nothing:
         refuse_text_beside_empty_prompt(heeded, where)
@@ -95,6 +102,8 @@ def make_row(
     misleading = in_forms.difference(_ALPACA, _SHAREGPT).union(FOR_TEMPLATES).difference(draft.used)
     row = Row({key: value for key, value in given.items() if key not in misleading}, **draft.learnt)
     row.where, row.form, row.other_columns = where, draft.form, tuple(filter(None, others))
+    if spellings:
+        row.spellings = spellings
     return row
 
 

@@ -31,6 +31,11 @@ def matters(column: str) -> bool:
     return column in _TEXTS or column in _LABELS or bool(MEDIA.fullmatch(column))
 
 
+def is_for_the_model(column: str) -> bool:
+    """Whether it can only be meant for the model to see, and not for a reward function."""
+    return column in (*SYSTEM, "history", "tools") or bool(MEDIA.fullmatch(column))
+
+
 def refuse_lost_columns(others: Mapping[str, Any], learnt: Mapping[str, Any], where: str) -> None:
     """`learnt` holds the columns that become tokens, and `others` the rest of the row."""
     for column, value in others.items():
