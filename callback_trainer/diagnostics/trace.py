@@ -52,6 +52,9 @@ class Trace:
             maxlen=max_events
         )
         self._open = threading.local()
+        self.start_clock()
+
+    def start_clock(self) -> None:
         self._began = self._latest_return = time.perf_counter()
 
     @property
@@ -230,6 +233,7 @@ def trace_callbacks(owner: CallbackMixin, max_events: int = 100_000) -> Iterator
     """Trace the calls that begin inside the block. Outside it, nothing of this remains."""
     trace = Trace(max_events)
     change_plan(owner, lambda plan: replace(plan, probes=(*plan.probes, trace)))
+    trace.start_clock()  # after the new plan is compiled, which takes a while
     try:
         yield trace
     finally:

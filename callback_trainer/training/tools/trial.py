@@ -28,7 +28,8 @@ def undoing(trainer: Any, method: str) -> Undone:
             f"{method}() works on one process, and this job has {trainer.world_size}. Run the "
             "program once without its launcher for that."
         )
-    point = UndoPoint([("trainer", trainer), *callback_objects(trainer)])
+    given = [(type(r.given).__name__, r.given) for r in trainer._callback_plan.registrations]
+    point = UndoPoint([("trainer", trainer), *given, *callback_objects(trainer)])
 
     @contextlib.contextmanager
     def undone() -> Iterator[None]:

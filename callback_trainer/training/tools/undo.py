@@ -15,6 +15,7 @@ import site
 import sys
 import sysconfig
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ from ...errors import TrainingError
 Named = Iterable[tuple[str, Any]]
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_PLAIN = (bool, int, float, str, bytes, type(None), types.ModuleType)
+_PLAIN = (bool, int, float, str, bytes, type(None), types.ModuleType, *weakref.ProxyTypes)
 _HOLDERS = (Dataset, DataLoader, Sampler, types.SimpleNamespace)
 _LONGEST_SEARCHED = 10_000
 """A longer list is taken for data: its order is kept, but its items are not searched."""
@@ -102,6 +103,8 @@ class UndoPoint:
             return [(f"{name}[{k!r}]" if type(k) is str else name, v) for k, v in value.items()]
         if not isinstance(value, list | set | collections.deque | tuple):
             return []
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return [(f"{name}.{key}", item) for key, item in zip(value._fields, value, strict=True)]
         if not isinstance(value, tuple):
             self._later(_refill, value, list(value))
         return [(name, item) for item in value] if len(value) <= _LONGEST_SEARCHED else []
