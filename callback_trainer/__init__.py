@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from .callbacks.lora import LoRA
     from .callbacks.mixup import Mixup
     from .callbacks.nan_guard import NaNGuard
+    from .callbacks.profile import Profile
     from .callbacks.rollback import Rollback
+    from .callbacks.swa import SWA
     from .callbacks.time_limit import TimeLimit
     from .checkpoint.errors import CheckpointError, writing
     from .checkpoint.folders import set_aside
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
     from .export.merge import merge_adapters
     from .integrations.mirror.callback import Mirror
     from .integrations.trackers.callback import Track
+    from .metrics.media import Histogram, Image, Table, Text
+    from .metrics.meters import Weighted
     from .randomness import preserved_randomness
     from .tasks.dpo import DPOConfig, DPOTrainer
     from .tasks.reward import RewardConfig, RewardTrainer
@@ -50,6 +54,7 @@ if TYPE_CHECKING:
     from .training.decorators import every, main_process_only, training_only
     from .training.model import in_training_mode
     from .training.state import TrainerState
+    from .training.tools.learning_rate import LearningRateCurve
     from .training.trainer import Trainer
 
 __version__ = "0.2.0"
@@ -91,6 +96,11 @@ _LAZY = {
     "checkpoint.names": ["plain_name"],
     "tensors": ["map_tensors"],
     "training.model": ["in_training_mode"],
+    "callbacks.profile": ["Profile"],
+    "callbacks.swa": ["SWA"],
+    "metrics.media": ["Histogram", "Image", "Table", "Text"],
+    "metrics.meters": ["Weighted"],
+    "training.tools.learning_rate": ["LearningRateCurve"],
     "training.state": ["TrainerState"],
     "training.trainer": ["Trainer"],
 }
@@ -99,6 +109,7 @@ __all__ = [
     "EMA",
     "IGNORED_LABEL",
     "SET_NONE",
+    "SWA",
     "CallbackError",
     "CallbackMixin",
     "CausalLMConfig",
@@ -114,8 +125,11 @@ __all__ = [
     "Ending",
     "GenerateSamples",
     "Handle",
+    "Histogram",
     "HooksConfig",
+    "Image",
     "Interval",
+    "LearningRateCurve",
     "LoRA",
     "LossLog",
     "Mirror",
@@ -126,11 +140,14 @@ __all__ = [
     "PerTrainer",
     "Positive",
     "PrecisionChecker",
+    "Profile",
     "Rate",
     "RewardConfig",
     "RewardTrainer",
     "Rollback",
     "Skip",
+    "Table",
+    "Text",
     "TimeLimit",
     "Track",
     "TrainStepHook",
@@ -139,6 +156,7 @@ __all__ = [
     "TrainerState",
     "TrainingError",
     "UserError",
+    "Weighted",
     "add_global_callback",
     "build_trainer",
     "callback_wrapper",

@@ -23,7 +23,9 @@ BUILT_IN_CALLBACKS = {
     "Mixup": "callback_trainer.callbacks.mixup:Mixup",
     "NaNGuard": "callback_trainer.callbacks.nan_guard:NaNGuard",
     "PrecisionChecker": "callback_trainer.diagnostics.precision_checker:PrecisionChecker",
+    "Profile": "callback_trainer.callbacks.profile:Profile",
     "Rollback": "callback_trainer.callbacks.rollback:Rollback",
+    "SWA": "callback_trainer.callbacks.swa:SWA",
     "TimeLimit": "callback_trainer.callbacks.time_limit:TimeLimit",
     "Track": "callback_trainer.integrations.trackers.callback:Track",
 }
