@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from ..core.errors import suggest
 from .callback_specs import Spec, normalise_spec
@@ -37,6 +37,23 @@ Count = Annotated[int, Field(ge=0)]
 """The type of a key or an argument that is a whole number from 0."""
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 """The type of a key or an argument that is a finite number from 0."""
+
+
+class ParameterGroup(Settings):
+    """An entry of `parameter_groups`."""
+
+    match: str
+    """A pattern for the whole name of a parameter, in which `*` stands for any text."""
+    learning_rate: Rate | None = None
+    """The highest rate of the schedule for these parameters."""
+    weight_decay: Rate | None = None
+    """Their weight decay."""
+
+    @model_validator(mode="after")
+    def _sets_something(self) -> "ParameterGroup":
+        if self.learning_rate is None and self.weight_decay is None:
+            raise ValueError(f"Give {self.match!r} a learning_rate or a weight_decay.")
+        return self
 
 
 class TrainerConfig(Settings):
@@ -74,16 +91,22 @@ class TrainerConfig(Settings):
 
     optimizer: Literal["adamw", "adam", "sgd", "adagrad", "rmsprop", "adafactor", "muon"] = "adamw"
     """One of torch's. `muon` is Muon for the hidden matrices and AdamW for the rest."""
+    optimizer_options: dict[str, Any] = {}
+    """Further arguments of the optimizer's class, such as `momentum`, `betas` or `eps`."""
     fused_optimizer: bool = True
     """Use torch's fused kernel for Adam and AdamW, and for SGD on CUDA."""
     learning_rate: Rate = 1e-3
     """The highest rate of the schedule."""
+    min_learning_rate: Rate = 0.0
+    """The rate at which a falling schedule ends."""
     weight_decay: Rate = 0.0
     """It applies to every parameter, unless `no_decay` is set."""
     no_decay: bool = False
     """Exempt biases, norms and all other parameters of one dimension from weight decay."""
+    parameter_groups: Annotated[list[ParameterGroup], BeforeValidator(as_list)] = []
+    """Entries with a pattern of names, `match`, and a `learning_rate` or `weight_decay` for it."""
     scheduler: Literal["constant", "linear", "cosine", "wsd"] = "constant"
-    """How the rate falls to zero. `wsd` holds it, then falls linearly in the last tenth."""
+    """How the rate falls. `wsd` holds it, then falls linearly in the last tenth."""
     warmup_steps: Count = 0
     """Updates in which the rate rises from zero."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -159,6 +182,7 @@ class TrainerConfig(Settings):
         {"batch_size", "eval_batch_size", "gradient_accumulation_steps", "shuffle", "drop_last"}
         | {"num_workers", "iterable_sharding", "seed", "optimizer", "fused_optimizer"}
         | {"learning_rate", "weight_decay", "no_decay", "scheduler", "warmup_steps", "warmup_ratio"}
+        | {"optimizer_options", "min_learning_rate", "parameter_groups"}
         | {"device", "mixed_precision", "compile", "strategy", "shard_size", "tensor_parallel"}
         | {"progress", "hooks", "callbacks", "limit_train_batches", "limit_eval_batches"}
     )

@@ -1,12 +1,14 @@
 """A trainer's optimizers: one or several by name, and which of them an update steps."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
@@ -14,17 +16,21 @@ from ..core.errors import suggest
 from ..errors import TrainingError
 from .combined import CombinedOptimizer, CombinedScheduler
 from .gradients import clear_gradients, clears_to_none, clip, has_gradients, parameters_of
+from .master_weights import is_half
 from .scheduled import Named, Report, ScheduledOptimizer, StepCount
-from .schedules import Schedule, follows_metric
+from .schedules import Schedule, follows_metric, step_of_collapse
 
 ONLY = "default"
 """The name of an optimizer that was not given in a dict."""
+_LONGEST_TRIAL = 10_000  # steps of a scheduler; one that counts epochs is over long before
 
 
 class Optimizers:
     """All of a trainer's optimizers, each with its scheduler."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, scheduler_every: str | None = None) -> None:
+        self._scheduler_every = scheduler_every
+        self._steps_per_epoch: int | None = None
         self.by_name: dict[str, ScheduledOptimizer] = {}
         self.are_named = False
         """They were given as a dict."""
@@ -78,7 +84,7 @@ class Optimizers:
             given = dict.fromkeys(self.by_name, given)
         self._refuse_unknown(given, "There is a scheduler for")
         for name, each in self.by_name.items():
-            each.set_scheduler(given.get(name))
+            each.set_scheduler(given.get(name), by_epoch=self._scheduler_every == "epoch")
         self._scheduled_for = total_steps
         self.note_change()
 
@@ -99,7 +105,10 @@ class Optimizers:
                 "callback replaces the model, pass a factory: optimizer=lambda parameters: ... "
                 "Anything else that is trained must be part of the model."
             )
+        has_half_weights = any(map(is_half, model.parameters()))
         for each in self.by_name.values():
+            if has_half_weights:
+                each.master_weights.attach(each.optimizer, each.needs_closure)
             if getattr(each.scheduler, "optimizer", each.optimizer) is not each.optimizer:
                 raise ConfigError(
                     "The scheduler belongs to another optimizer than the trainer's. Pass a "
@@ -107,6 +116,32 @@ class Optimizers:
                     "along with a new trainer.optimizer."
                 )
         self.needs_check = False
+
+    def check_scheduler_every(self, total_steps: int | None, steps_per_epoch: int | None) -> None:
+        """Before training: the key must have an effect, and be set if a scheduler looks wrong."""
+        self._steps_per_epoch = steps_per_epoch
+        schedulers = [each.scheduler for each in self.by_name.values()]
+        timed = [each for each in schedulers if each is not None and not follows_metric(each)]
+        if self._scheduler_every is not None:
+            if not timed:
+                raise ConfigError(
+                    "scheduler_every has no effect without a scheduler, or on ReduceLROnPlateau, "
+                    "which steps after each evaluation. Remove the key."
+                )
+            return
+        if not (total_steps and steps_per_epoch and 1 < steps_per_epoch < total_steps):
+            return
+        for scheduler in timed:
+            is_users = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, Schedule)
+            if not is_users or scheduler.last_epoch > 0:
+                continue
+            if step := step_of_collapse(scheduler, min(total_steps // 2, _LONGEST_TRIAL)):
+                raise ConfigError(
+                    f"Stepped after each update, {type(scheduler).__name__} would take the "
+                    f"learning rate down to a hundredth within {step} of this run's {total_steps} "
+                    "updates. If it counts epochs, set `scheduler_every: epoch`. If that fall is "
+                    "meant, set `scheduler_every: update`."
+                )
 
     def as_dict(self) -> dict[str, Optimizer]:
         return {name: each.optimizer for name, each in self.by_name.items()}
@@ -137,12 +172,16 @@ class Optimizers:
         for each in self.by_name.values():
             if isinstance(each.scheduler, Schedule):
                 each.scheduler.stretch_to(total_steps)
-            elif before and (total_steps or 0) > before and each.ends_at(before):
+            elif before and (total_steps or 0) > before and self._ends_at(each, before):
                 raise ConfigError(
                     f"The scheduler was made for {before} updates, and the run now has "
                     f"{total_steps}. Build a new trainer with a scheduler of that length, which "
                     "will resume; if the data grows during the run, set max_steps."
                 )
+
+    def _ends_at(self, each: ScheduledOptimizer, update: int) -> bool:
+        updates_per_step = (self._steps_per_epoch or 1) if each.steps_by_epoch else 1
+        return each.ends_at(math.ceil(update / updates_per_step))
 
     # An update
 
@@ -186,12 +225,17 @@ class Optimizers:
         for each in self._stepping:
             each.advance_schedule()
 
+    def end_epoch(self) -> None:
+        for each in self.by_name.values():
+            each.end_epoch()
+
     def note_update(self) -> None:
         for each in self._stepping:
             each.note_update()
 
     def clear_gradients(self) -> None:
         for each in self.by_name.values():
+            each.master_weights.swap_out()
             clear_gradients(each.optimizer)
 
     def have_new_gradients(self) -> bool:

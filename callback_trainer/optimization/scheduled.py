@@ -14,12 +14,21 @@ from torch.optim import Optimizer
 from .._compat.torch_optim import inner_schedulers, mark_as_stepped, unobserved_step
 from ..checkpoint.errors import CheckpointError
 from .gradients import align_for_fused_kernels
+from .groups import PATTERNS, regrouped
+from .master_weights import MasterWeights
 from .schedules import Schedule, follows_metric
 
 Report = Callable[[str, str], None]
 Named = Mapping[str, nn.Parameter]
 _KERNELS = ("fused", "foreach", "capturable")
 _OF_THIS_PROCESS = ("params", "param_names", *_KERNELS)
+_MASTER_WEIGHT = "float32_copy"
+_STATE_OF_OPTIONS = {
+    "amsgrad": "max_exp_avg_sq",
+    "centered": "grad_avg",
+    "momentum": "momentum_buffer",
+}
+"""What torch's optimizers keep only with an option, and make only in their first step."""
 
 
 class StepCount:
@@ -39,7 +48,9 @@ class ScheduledOptimizer:
         self.rate: float | Tensor | None = None
         """The learning rate that its latest update used."""
         self._steps, self._report = steps, report
-        self._updates = 0
+        self.master_weights = MasterWeights()
+        self._by_epoch = False
+        self._updates = self._epochs = 0
         self._was_replaced = self._scheduler_was_replaced = False
         self._groups_before_epoch: int | None = None
         self._adopt(optimizer)
@@ -68,12 +79,19 @@ class ScheduledOptimizer:
         else:
             self.note_as_built()
 
-    def set_scheduler(self, scheduler: Any) -> None:
+    def set_scheduler(self, scheduler: Any, by_epoch: bool) -> None:
         if self._updates and scheduler is not self.scheduler:
             self._scheduler_was_replaced = True
-        self.scheduler = scheduler
+        self.scheduler, self._by_epoch = scheduler, by_epoch
+        if isinstance(scheduler, Schedule):
+            scheduler.by_epoch = by_epoch
         if not self._updates:
             self.note_as_built()
+
+    @property
+    def steps_by_epoch(self) -> bool:
+        """The config's schedule never does: it counts updates, for its warm-up."""
+        return self._by_epoch and not isinstance(self.scheduler, Schedule)
 
     def note_start_of_epoch(self) -> None:
         self._groups_before_epoch = len(self.optimizer.param_groups)
@@ -100,6 +118,18 @@ class ScheduledOptimizer:
             self.optimizer.step()
 
     def advance_schedule(self) -> None:
+        if not self.steps_by_epoch:
+            self._step_scheduler()
+
+    def end_epoch(self) -> None:
+        self._epochs += 1
+        if isinstance(self.scheduler, Schedule):
+            self.scheduler.end_epoch()
+        elif self._by_epoch:
+            mark_as_stepped(self.optimizer)  # it may not have been active yet
+            self._step_scheduler()
+
+    def _step_scheduler(self) -> None:
         if self.scheduler is not None and not follows_metric(self.scheduler):
             self.scheduler.step()
 
@@ -128,13 +158,19 @@ class ScheduledOptimizer:
             for index, name in zip(group["params"], group_names, strict=True)
         }
         scheduler, has_state = self.scheduler, hasattr(self.scheduler, "state_dict")
+        by_name = {name_of[index]: value for index, value in state.pop("state").items()}
+        for name in name_of.values():
+            if (wide := self.master_weights.copies.get(parameters[name])) is not None:
+                by_name[name] = {**by_name.get(name, {}), _MASTER_WEIGHT: wide.detach()}
         return {
             "class": type(self.optimizer).__name__,
             "names": names,
-            "state": {name_of[index]: value for index, value in state.pop("state").items()},
+            "state": by_name,
             "groups": [{k: v for k, v in g.items() if k not in _OF_THIS_PROCESS} for g in groups],
             "other": state,
             "updates": self._updates,
+            "epochs": self._epochs,
+            "steps_by_epoch": self.steps_by_epoch,
             "rate": None if self.rate is None else float(self.rate),
             "groups_before_epoch": self._groups_before_epoch,
             "replaced": self._was_replaced,
@@ -150,8 +186,19 @@ class ScheduledOptimizer:
         names = {id(parameter): name for name, parameter in parameters.items()}
         return [[names[id(p)] for p in group["params"]] for group in self.optimizer.param_groups]
 
+    def _for_present_patterns(
+        self, state: Mapping[str, Any], parameters: Named
+    ) -> Mapping[str, Any]:
+        """The config's `parameter_groups` may have changed since the state was saved."""
+        has_patterns = PATTERNS in self._built_with[0] or PATTERNS in state["built_with"][0]
+        if not has_patterns or state["replaced"] or state["scheduler_class"] != Schedule.__name__:
+            return state
+        names = self._names(parameters)[: len(self._built_with)]
+        return state if names == state["names"] else regrouped(state, names)
+
     def check_fits(self, state: Mapping[str, Any], parameters: Named) -> None:
         """Groups that were added during training may be on one side only."""
+        state = self._for_present_patterns(state, parameters)
         if state["scheduler_replaced"]:
             self._scheduler_maker(state)
         if state["replaced"] or self._was_replaced:
@@ -198,6 +245,7 @@ class ScheduledOptimizer:
         return scheduler
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Named) -> None:
+        state = self._for_present_patterns(state, parameters)
         if state["replaced"] or self._was_replaced:
             self._rebuild(state, parameters)
         if state["scheduler_replaced"] or self._scheduler_was_replaced:
@@ -205,6 +253,7 @@ class ScheduledOptimizer:
             self._scheduler_was_replaced = state["scheduler_replaced"]
         self._match_groups(state["names"], parameters)
         self._updates, self.rate = state["updates"], state["rate"]
+        self._epochs = state.get("epochs", 0)
         self._groups_before_epoch = state["groups_before_epoch"]
         self._load_optimizer(state, parameters)
         if change := self._change_of_scheduler(state):
@@ -247,12 +296,22 @@ class ScheduledOptimizer:
             groups.append(ours | theirs | {"params": indices})
             count += len(indices)
         names = [name for group in self._names(parameters) for name in group]
-        state = {i: saved["state"][name] for i, name in enumerate(names) if name in saved["state"]}
-        optimizer.load_state_dict({"state": state, "param_groups": groups, **saved["other"]})
+        held = {name: saved["state"][name] for name in names if name in saved["state"]}
+        copies = {parameters[name]: own.get(_MASTER_WEIGHT) for name, own in held.items()}
+        state = {
+            index: {key: value for key, value in held[name].items() if key != _MASTER_WEIGHT}
+            for index, name in enumerate(names)
+            if name in held
+        }
+        with self.master_weights.loading(optimizer, copies):
+            optimizer.load_state_dict({"state": state, "param_groups": groups, **saved["other"]})
+        _count_steps_on_host(optimizer)
 
     def _change_of_scheduler(self, state: Mapping[str, Any]) -> str | None:
         if state["scheduler_class"] != type(self.scheduler).__name__:
             return "is of another class"
+        if state.get("steps_by_epoch", False) != self.steps_by_epoch:
+            return f"now steps once per {'epoch' if self.steps_by_epoch else 'update'}"
         if state["scheduler_replaced"]:  # the settings at the start were another scheduler's
             return None
         for key, before in state["scheduler_built_with"].items():
@@ -266,6 +325,9 @@ class ScheduledOptimizer:
         changes = zip(self.optimizer.param_groups, before, self._built_with, strict=False)
         for index, (group, old, new) in enumerate(changes):
             group.update({k: v for k, v in new.items() if k != "lr" and old.get(k) != v})
+            for option, key in _STATE_OF_OPTIONS.items():
+                if new.get(option) and not old.get(option):
+                    self._add_state(group, key)
             if old["lr"] != new["lr"]:
                 self._report(
                     f"The base learning rate changed: {old['lr']:g} -> {new['lr']:g}", "INFO"
@@ -275,13 +337,33 @@ class ScheduledOptimizer:
                     group["initial_lr"] = new["lr"]
                 for scheduler in (s for s in schedulers if hasattr(s, "base_lrs")):
                     scheduler.base_lrs[index] = new["lr"]
+                if isinstance(self.scheduler, Schedule) and self.scheduler.floor:
+                    self.scheduler.set_rates()  # they are not in proportion to the base
+
+    def _add_state(self, group: dict[str, Any], key: str) -> None:
+        for parameter in group["params"]:
+            if state := self.optimizer.state.get(parameter):
+                state.setdefault(key, torch.zeros_like(parameter))
 
     def _start_new_schedule(self) -> None:
         for group, built in zip(self.optimizer.param_groups, self._built_with, strict=False):
             group["lr"] = built["lr"]
         mark_as_stepped(self.optimizer)
-        for _ in range(self._updates - max(0, getattr(self.scheduler, "last_epoch", 0))):
-            self.advance_schedule()
+        steps = self._epochs if self.steps_by_epoch else self._updates
+        for _ in range(steps - max(0, getattr(self.scheduler, "last_epoch", 0))):
+            self._step_scheduler()
+        if isinstance(self.scheduler, Schedule):
+            self.scheduler.end_epoch()
+
+
+def _count_steps_on_host(optimizer: Optimizer) -> None:
+    """Fused kernels count on the device. The others would read each counter back in every step."""
+    for group in optimizer.param_groups:
+        on_device = [group[key] for key in ("fused", "capturable") if key in group]
+        if on_device and not any(on_device):
+            for state in filter(None, map(optimizer.state.get, group["params"])):
+                if isinstance(state.get("step"), Tensor):
+                    state["step"] = state["step"].cpu()
 
 
 def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -1,0 +1,39 @@
+"""What a mean loss divides by."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Count(NamedTuple):
+    """A way of counting a batch: its examples, or the entries of one tensor that are not ignored."""
+
+    key: str | None = None
+    """The batch's tensor of labels, or its mask. `None` counts examples."""
+    ignored: int = 0
+    is_shifted: bool = False
+    """The first entry of each row does not count, since nothing predicts it."""
+    class_weights: tuple[float, ...] | None = None
+
+    def of(
+        self, batch: Mapping[str, Any], examples: int, on_host: Callable[[Tensor], Tensor] = Tensor.cpu
+    ) -> float:
+        labels = None if self.key is None else batch.get(self.key)
+        if not isinstance(labels, Tensor):
+            return examples
+        labels = on_host(labels)[..., 1:] if self.is_shifted else on_host(labels)
+        if self.class_weights is None:
+            return int((labels != self.ignored).sum())
+        weights = torch.tensor(self.class_weights, device="cpu")
+        return float(weights[labels[labels != self.ignored].long()].sum())
+
+    def __str__(self) -> str:
+        if self.key is None:
+            return "examples"
+        start = ", after the first," if self.is_shifted else ""
+        return f"the entries of {self.key!r}{start} that are not {self.ignored}"
+
+
+EXAMPLES = Count()
