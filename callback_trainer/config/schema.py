@@ -107,6 +107,8 @@ class TrainerConfig(Settings):
     """Entries with a pattern of names, `match`, and a `learning_rate` or `weight_decay` for it."""
     scheduler: Literal["constant", "linear", "cosine", "wsd"] = "constant"
     """How the rate falls. `wsd` holds it, then falls linearly in the last tenth."""
+    scheduler_every: Literal["update", "epoch"] | None = None
+    """When the schedule moves on. By default at each `update`, unless yours then collapses."""
     warmup_steps: Count = 0
     """Updates in which the rate rises from zero."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -182,7 +184,7 @@ class TrainerConfig(Settings):
         {"batch_size", "eval_batch_size", "gradient_accumulation_steps", "shuffle", "drop_last"}
         | {"num_workers", "iterable_sharding", "seed", "optimizer", "fused_optimizer"}
         | {"learning_rate", "weight_decay", "no_decay", "scheduler", "warmup_steps", "warmup_ratio"}
-        | {"optimizer_options", "min_learning_rate", "parameter_groups"}
+        | {"optimizer_options", "min_learning_rate", "parameter_groups", "scheduler_every"}
         | {"device", "mixed_precision", "compile", "strategy", "shard_size", "tensor_parallel"}
         | {"progress", "hooks", "callbacks", "limit_train_batches", "limit_eval_batches"}
     )

@@ -1,4 +1,4 @@
-"""Batches of any nesting: stacking them, moving them to the device, and finding labels."""
+"""Batches of any nesting: stacking them, and moving them to the device."""
 
 import copy
 import functools
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from ..tensors import map_tensors
@@ -72,11 +72,3 @@ def quick_collate(samples: Any) -> Any:
     if type(first) is tuple and all(type(value) is Tensor for value in first):
         return [torch.stack(column) for column in zip(*samples, strict=True)]
     return default_collate(samples)
-
-
-def first_counted_label(model: nn.Module) -> int | None:
-    """For a Hugging Face model, the position from which its loss counts labels."""
-    names = [cls.__name__ for module in model.modules() for cls in type(module).__mro__]
-    if "PreTrainedModel" not in names or not hasattr(model, "save_pretrained"):
-        return None
-    return 1 if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names) else 0

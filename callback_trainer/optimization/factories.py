@@ -118,7 +118,7 @@ def _from_class(
         if not config.optimizer_options:
             raise
         raise ConfigError(
-            f"{cls.__name__} does not take the optimizer_options {config.optimizer_options}: {error}"
+            f"{cls.__name__} refuses the optimizer_options {config.optimizer_options}: {error}"
         ) from error
 
 

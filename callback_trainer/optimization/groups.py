@@ -75,7 +75,9 @@ class Grouping:
         if decay != _DEFAULT:
             settings["weight_decay"] = 0.0 if decay == _EXEMPT else entries[decay].weight_decay
         if entries:
-            settings[PATTERNS] = ", ".join(entries[i].match for i in sorted({rate, decay}) if i >= 0)
+            settings[PATTERNS] = ", ".join(
+                entries[i].match for i in sorted({rate, decay}) if i >= 0
+            )
         return settings
 
 

@@ -102,7 +102,7 @@ class MasterWeights:
             self._swapped, self._in_use = None, {}
 
     @contextlib.contextmanager
-    def loading(self, optimizer: Optimizer, saved: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
+    def loading(self, optimizer: Optimizer, saved: Mapping[Any, Tensor | None]) -> Iterator[None]:
         """Around `load_state_dict`, which gives all state the dtype of its parameter.
 
         `saved` has each parameter with state, and its copy if the checkpoint has one.

@@ -169,7 +169,11 @@ class Schedule(LRScheduler):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = {"floor": 0, "by_epoch": False, "epoch_start": state_dict["last_epoch"]} | state_dict
+        saved = {
+            "floor": 0,
+            "by_epoch": False,
+            "epoch_start": state_dict["last_epoch"],
+        } | state_dict
         self.last_epoch, self.base_lrs = saved["last_epoch"], list(saved["base_lrs"])
         self._epoch_start = saved["epoch_start"]
         if any(saved[key] != getattr(self, key) for key in ("shape", "floor", "by_epoch")):

@@ -1,4 +1,4 @@
-"""The default loss, prediction and weight of a batch, and what a loss and a weight must be."""
+"""The default loss and prediction, and what a loss and a weight must be."""
 
 import math
 from collections.abc import Mapping
@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..data.batches import IGNORED_LABEL, MAPPINGS
-from ..data.splits import Fetcher
+from ..data.batches import MAPPINGS
 from ..errors import TrainingError
 
 
@@ -61,14 +60,6 @@ def model_output(model: nn.Module, batch: Any) -> Any:
     if isinstance(output, MAPPINGS):
         return {k: v for k, v in output.items() if isinstance(v, Tensor) and v.dim()}
     return output
-
-
-def default_weight(batch: Any, fetcher: Fetcher, first_label: int | None) -> int:
-    if first_label is not None and isinstance(batch, Mapping):
-        labels = batch.get("labels")
-        if isinstance(labels, Tensor) and labels.dim() == 2 and not labels.is_floating_point():
-            return int((fetcher.mover.on_host(labels)[:, first_label:] != IGNORED_LABEL).sum())
-    return fetcher.examples_in(batch)
 
 
 def check_loss(loss: object, *, needs_gradient: bool = False) -> None:

@@ -69,6 +69,8 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._has_collected = False
+        self.has_several_batches = False
+        """Of the set that is being scored."""
         self._predicted_at, self._predictions = 0, 0
         """The step of the latest call of `predict`, and the number of calls at that step."""
 
@@ -119,6 +121,7 @@ class Evaluator:
         overrides: Overrides,
         interrupted: Callable[[], bool] | None,
     ) -> dict[str, Any]:
+        self.has_several_batches = source.batches_per_epoch() != 1
         with self.recorder.diverted_to(Scores()) as scores, contextlib.ExitStack() as cleanup:
             scores.objects.note_those_in_use(vars(trainer).values())
             cleanup.callback(scores.objects.reset)

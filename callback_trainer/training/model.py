@@ -12,7 +12,6 @@ from ..checkpoint.finite import not_finite
 from ..checkpoint.model_description import describe_model
 from ..checkpoint.model_state import ModelWeights, model_state
 from ..checkpoint.names import plain_name
-from ..data.batches import first_counted_label
 from ..distributed.comm import Ranks
 from ..export.exporter import Exporter
 
@@ -56,7 +55,6 @@ class Model:
         """What tells it from other models, as it was built."""
         self.weights = ModelWeights(self.unwrapped, ranks, is_rebuilt)
         self.exporter = Exporter(self.unwrapped, ranks)
-        self.first_label = first_counted_label(self.unwrapped)
         self.never_finite: frozenset[str] = frozenset()
         """Tensors such as masks, which hold infinities on purpose."""
         self.is_placed = True

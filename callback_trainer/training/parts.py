@@ -21,6 +21,7 @@ from ..optimization.precision import Precision
 from ..optimization.unused import UnusedGradients
 from ..run.console import Console
 from ..run.notices import Notices
+from .batch_weight.weigher import Weigher
 from .best_score import BestScore
 from .blueprint import Blueprint
 from .checkpointer import entries
@@ -89,9 +90,10 @@ class Parts:
         self.accumulator = Accumulator(
             config.gradient_accumulation_steps, self.strategy, self.precision, ranks
         )
-        self.optimizers = optimizers = Optimizers(self.notices.say)
+        self.optimizers = optimizers = Optimizers(self.notices.say, config.scheduler_every)
         self.nonfinite = NonFiniteUpdates(self.notices.warn)
         self.unused_gradients = UnusedGradients()
+        self.weigher = Weigher(self.fetcher, self.precision, ranks, device)
         self.training_size = PartSize(config.micro_batch_size, "training", say)
 
         self.evaluator = Evaluator(
@@ -120,6 +122,7 @@ class Parts:
             entries.Plain("length", self.length),
             entries.Plain("unlogged", self.recorder),
             entries.Plain("agenda", self.triggers),
+            entries.Plain("batch_weight", self.weigher),
             entries.PerRank("part_size", self.training_size),
             entries.PerRank("eval_part_size", self.evaluator.part_size),
             entries.HistoryEntry(self.logger.journal),

@@ -30,10 +30,11 @@ from ..metrics.best import Criterion
 from ..optimization.factories import make_optimizer
 from ..optimization.schedules import make_scheduler
 from .control import Control
-from .defaults import check_loss, default_weight, model_loss, model_output
+from .defaults import check_loss, model_loss, model_output
 from .loop import guards, recompute, update
 from .loop.run import Run
 from .loop.step import all_gather, record, splittable
+from .loop.weighing import default_weight
 from .parts import Arguments, Parts
 from .setup import assignments, build
 from .setup.recipe import dump_recipe
@@ -174,8 +175,8 @@ class Trainer(CallbackMixin):
         return recompute.recompute_gradients(self)
 
     def batch_weight(self, batch: Any) -> float | Tensor:
-        """What the batch's mean loss is a mean over: examples, or a language model's labels."""
-        return default_weight(batch, self._loop_parts.fetcher, self._loop_parts.model.first_label)
+        """What the batch's loss is a mean over: examples, or the labels that the model counts."""
+        return default_weight(self, batch)
 
     def split_batch(self, batch: Any, size: int) -> list[Any]:
         """For `micro_batch_size`: parts of at most `size` examples. By default, slices of rows."""

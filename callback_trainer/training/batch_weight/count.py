@@ -8,20 +8,25 @@ from torch import Tensor
 
 
 class Count(NamedTuple):
-    """A way of counting a batch: its examples, or the entries of one tensor that are not ignored."""
+    """A way of counting a batch: its examples, or a tensor's entries that are not ignored."""
 
     key: str | None = None
     """The batch's tensor of labels, or its mask. `None` counts examples."""
     ignored: int = 0
+    axes: int = 0
+    """Of that tensor. One with other axes, as Mixup's soft labels have, counts examples."""
     is_shifted: bool = False
     """The first entry of each row does not count, since nothing predicts it."""
     class_weights: tuple[float, ...] | None = None
 
     def of(
-        self, batch: Mapping[str, Any], examples: int, on_host: Callable[[Tensor], Tensor] = Tensor.cpu
+        self,
+        batch: Mapping[str, Any],
+        examples: int,
+        on_host: Callable[[Tensor], Tensor] = Tensor.cpu,
     ) -> float:
         labels = None if self.key is None else batch.get(self.key)
-        if not isinstance(labels, Tensor):
+        if not isinstance(labels, Tensor) or labels.dim() != self.axes:
             return examples
         labels = on_host(labels)[..., 1:] if self.is_shifted else on_host(labels)
         if self.class_weights is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ _SEEDS = 8
 """So many draws of a random loss lie all above as many others once in 6,000 times."""
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True)
+class Finding:
     """The count that fits a loss best, and what speaks against it."""
 
     count: Count
@@ -53,7 +55,11 @@ class Measurement:
     """
 
     def __init__(
-        self, loss: Callable[[Batch], Tensor], batch: Batch, examples: int, ignores_by_convention: bool
+        self,
+        loss: Callable[[Batch], Tensor],
+        batch: Batch,
+        examples: int,
+        ignores_by_convention: bool,
     ) -> None:
         self._loss_of, self._batch = loss, batch
         self._ignores_by_convention = ignores_by_convention
@@ -90,20 +96,20 @@ class Measurement:
         integers = {k: v for k, v in tensors.items() if v.dtype in (torch.int64, torch.int32)}
         labels = [key for key in integers if "label" in key or "target" in key]
         for ignored, class_weights in dict.fromkeys(criteria):
-            holding = [key for key, values in integers.items() if (values == ignored).any()]
+            holding = [key for key, values in integers.items() if _is_padded(values, ignored)]
             for key in dict.fromkeys(labels + holding):
-                yield Count(key, ignored, class_weights=class_weights), True
+                yield Count(key, ignored, tensors[key].dim(), class_weights=class_weights), True
         if self._ignores_by_convention and "labels" in labels and not criteria:
-            yield Count("labels", IGNORED_LABEL), False
+            yield Count("labels", IGNORED_LABEL, tensors["labels"].dim()), False
         for key, values in tensors.items():
             if not values.numel() or values.is_complex() or values.layout is not torch.strided:
                 continue
             if key in labels:  # the value for padding is usually the lowest or the highest
-                yield from ((Count(key, int(end)), False) for end in values.aminmax())
+                yield from ((Count(key, int(end), values.dim()), False) for end in values.aminmax())
             elif ((values == 0) | (values == 1)).all():
-                yield Count(key, 0), False
+                yield Count(key, 0, values.dim()), False
             elif values.is_signed() and (values == IGNORED_LABEL).any():
-                yield Count(key, IGNORED_LABEL), False
+                yield Count(key, IGNORED_LABEL, values.dim()), False
 
     def _try(self, count: Count, has_classes: bool) -> Finding | None:
         """`None` if ignoring some of these entries does not change what a batch weighs."""
@@ -201,6 +207,12 @@ class Measurement:
 def _copied(item: Any) -> Any:
     """A model may change its inputs in place."""
     return item.clone() if isinstance(item, Tensor) else item
+
+
+def _is_padded(values: Tensor, ignored: int) -> bool:
+    """Whether they could be classes with that padding, and not a mask."""
+    present = values.unique().tolist()
+    return ignored in present and len(present) > 2
 
 
 def _with_few_and_more(labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:

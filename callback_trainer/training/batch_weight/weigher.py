@@ -27,7 +27,12 @@ class Weigher:
     def __init__(
         self, fetcher: Fetcher, precision: Precision, ranks: Ranks, device: torch.device
     ) -> None:
-        self._fetcher, self._precision, self._ranks, self._device = fetcher, precision, ranks, device
+        self._fetcher, self._precision, self._ranks, self._device = (
+            fetcher,
+            precision,
+            ranks,
+            device,
+        )
         self.finding: Finding | None = None
         self._has_agreed = ranks.size == 1
 

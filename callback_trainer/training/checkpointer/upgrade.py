@@ -13,13 +13,17 @@ def upgraded(shared: dict[str, Any]) -> dict[str, Any]:
         shared = _from_version_1(shared)
     if "identity" not in shared:
         shared = _from_version_2(shared)
-    return shared
+    return {"batch_weight": None} | shared
 
 
 def _from_version_2(shared: dict[str, Any]) -> dict[str, Any]:
     metric = shared["config"]["metric_for_best"]
     return shared | {
         "run_id": None,
+        "optimizers": {
+            name: saved | {"epochs": shared["progress"]["epoch"]}
+            for name, saved in shared["optimizers"].items()
+        },
         "identity": None,
         "train_data": None,
         "progress": shared["progress"] | {"scores_since": 0},

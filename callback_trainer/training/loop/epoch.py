@@ -144,6 +144,7 @@ class EpochLoop:
         if triggers.epoch is not Epoch.OVER:
             return triggers.wants("stop") or triggers.limit_reached()
         self._parts.place.end_epoch()
+        self._parts.optimizers.end_epoch()
         self._state.count_epoch()
         triggers.note_epoch_counted()
         return True

@@ -203,6 +203,7 @@ def _evaluation_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) 
         raise SkipBody(_result_of_skip(trainer, None))
     with torch.no_grad():
         result = body(trainer, *args, **kwargs)
+    trainer._loop_parts.weigher.agree()
     if result is None and trainer._loop_parts.triggers.serving == "evaluate":
         checked_result(result)
     return result

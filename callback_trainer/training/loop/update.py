@@ -131,6 +131,7 @@ def _close_window(trainer: Stages) -> None:
     may_ask = parts.ranks.size == 1 or _may_ask(trainer)
     totals = accumulator.close(overrides_of(trainer).may_skip_update, may_ask)
     parts.state.count_samples(totals.samples)
+    parts.weigher.agree()
     if totals.steps and parts.ranks.size > 1 and _has_a_choice(trainer):
         if not took_part:
             _choose_optimizers(trainer)

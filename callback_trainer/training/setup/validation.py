@@ -90,6 +90,8 @@ def before_training(trainer: Any) -> None:
                 f"trainer.{name} has been removed. Assign one, or build a new trainer."
             )
     check_parts(parts)
+    length = parts.length
+    parts.optimizers.check_scheduler_every(length.total_steps(), length.steps_per_epoch())
     parts.strategy.check_batches(parts.data.train and parts.data.train.batches_per_epoch())
     parts.evaluator.best.criterion()  # refuses a metric whose direction is not known
     config = parts.config
