@@ -57,8 +57,8 @@ def test_if_none_verifies_it_refuses_and_keeps_them():
 def test_a_newer_format_is_refused_and_not_passed_over():
     linear([1, 2], output_dir="run", save_every=1).train()
     manifest = Path("run/checkpoints/step-2/manifest.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
-    with pytest.raises(CheckpointError, match="step-2/manifest.json has format version 3.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
+    with pytest.raises(CheckpointError, match="step-2/manifest.json has format version 4.*Upgrade"):
         linear([1, 2], output_dir="run").train()
 
 

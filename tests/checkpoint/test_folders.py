@@ -24,7 +24,7 @@ def empty_checkpoint(step, finite):
 
 def test_a_manifest_says_whether_the_state_is_finite_from_version_2_on():
     folder = empty_checkpoint(1, finite=False)
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 3
     assert verify(folder).finite is False
     assert verify(VERSION_1).finite is None
 

@@ -254,16 +254,22 @@ def _saving(stage: str, kind: str) -> Guard:
         if _is_skipped_elsewhere(trainer, stage):
             raise SkipBody
         parts = trainer._loop_parts
-        destination = first_argument(args, kwargs, "destination")
-        if not parts.triggers.is_running and Path(destination or "").is_relative_to(
-            parts.run_folder
-        ):
-            parts.identity.refuse_foreign_folder(parts.run_folder, not parts.state.global_step)
+        if not parts.triggers.is_running:
+            _spare_another_run(parts, kind, first_argument(args, kwargs, "destination"))
         if kind != "export":
             parts.inbox.restart_clock()
         return body(trainer, *args, **kwargs)
 
     return Guard(outer, inner, functools.partial(_tell_of_skip, stage))
+
+
+def _spare_another_run(parts: Parts, kind: str, destination: Any) -> None:
+    """For a save by hand. An export of step 0 takes the place of nothing that was trained."""
+    has_trained = parts.state.global_step > 0
+    if Path(destination or "").is_relative_to(parts.run_folder) and (
+        has_trained or kind != "export"
+    ):
+        parts.identity.refuse_foreign_folder(parts.run_folder, is_blank=not has_trained)
 
 
 def _commit_body(body: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> Any:
