@@ -52,7 +52,7 @@ class PrecisionChecker:
     def __enter__(self) -> "PrecisionChecker":
         if self._writer is None:
             fresh = Path(f"precision-{fresh_name()}")
-            self._start(fresh, dist.get_rank() if dist.is_initialized() else 0)
+            self._start(self.options.path or fresh, dist.get_rank() if dist.is_initialized() else 0)
         self._block.enter_context(self._watching(self._model, self._update + 1))
         return self
 
@@ -76,7 +76,8 @@ class PrecisionChecker:
     def around_step_callback(self, trainer: Any) -> Iterator[None]:
         if self._trainer() is not trainer:
             self._trainer = weakref.ref(trainer)
-            self._start(trainer.run_folder / "precision", trainer.rank)
+            chosen = None if trainer.control.is_trial else self.options.path
+            self._start(chosen or trainer.run_folder / "precision", trainer.rank)
         nested = bool(self._observer.names)  # an override has split its batch
         with (
             contextlib.nullcontext()
@@ -89,8 +90,8 @@ class PrecisionChecker:
     def pre_optimizer_step_callback(self, trainer: Any) -> None:
         self._observer.paused = True
 
-    def _start(self, default_path: Path, rank: int) -> None:
-        self.path = self.options.path or default_path
+    def _start(self, path: Path, rank: int) -> None:
+        self.path = path
         self._writer, self._update = RecordWriter(self.path, rank, self.options), 0
 
     @contextlib.contextmanager

@@ -22,7 +22,9 @@ Mirror: {url: copy}
 Mixup: {alpha: 1}
 NaNGuard: {max_in_a_row: 3}
 PrecisionChecker: {format: md5}
+Profile: {start: 2, steps: 2}
 Rollback: {}
+SWA: {start: 2}
 TimeLimit: {hours: 1}
 Track: {}
 """)

@@ -13,7 +13,7 @@ from support import Regression, net, regression, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from callback_trainer import ConfigError, NonFiniteError, PrecisionChecker, build_trainer
+from callback_trainer import ConfigError, NonFiniteError, PrecisionChecker, Skip, build_trainer
 from callback_trainer.cli.main import main
 
 SMALL = {
@@ -36,6 +36,10 @@ def saved(folder, name, slot, call=0):
     return torch.from_numpy(np.load(Path(folder, "rank-0", record["file"]), allow_pickle=False))
 
 
+def no_evaluation(trainer):
+    raise Skip({"eval_loss": 0.0})
+
+
 def demo(run, options, *callbacks, **settings):
     checker = [PrecisionChecker(options)] * (options is not None)
     recipe = SMALL | {
@@ -45,7 +49,7 @@ def demo(run, options, *callbacks, **settings):
         "eval_every": None,
     }
     trainer = build_trainer(recipe | settings, callbacks=[*checker, *callbacks])
-    trainer.evaluate = lambda: {"eval_loss": 0.0}
+    trainer.add_callback("pre-evaluate", no_evaluation)
     trainer.train()
     return trainer
 

@@ -13,7 +13,7 @@ import pytest
 from accelerate import tracking
 from support import at_step, floats, linear
 
-from callback_trainer import ConfigError, Track, TrainingError
+from callback_trainer import ConfigError, Histogram, Image, Table, Text, Track, TrainingError
 from callback_trainer.integrations.trackers import outbox
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the trackers' own deprecations
@@ -196,8 +196,53 @@ def test_wandb_goes_on_with_its_run_and_shows_a_failure(monkeypatch, tmp_path):
     try:
         with pytest.raises(ZeroDivisionError):
             job("wandb", at_step(3, lambda trainer: 1 / 0), max_steps=4, save_every=1).train()
-        job("wandb", max_steps=4).train()
+        job("wandb", at_step(4, log_media), max_steps=4).train()
     finally:
         wandb.teardown()
     (run_id,) = json.loads(Path("run/trackers.json").read_text()).values()
     assert endings == [(run_id, 1), (run_id, 0)]
+    kinds = {folder.name for folder in tmp_path.glob("wandb/offline-*/files/media/*")}
+    assert kinds == {"images", "html", "table"}
+    assert "Track:" not in Path("run/train.log").read_text()
+
+
+def log_media(trainer):
+    trainer.log(
+        {
+            "my/picture": Image([[0.0, 1.0]]),
+            "spread": Histogram([0, 1, 1, 4], bins=2),
+            "answer": Text("<img src=x>\n\n![a](b)"),
+            "rows": Table([{"a": "=1", "b": "<b>"}, {"a": 2}]),
+        }
+    )
+
+
+def test_tensorboard_gets_media_in_its_own_forms(capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    job("tensorboard", at_step(1, log_media)).train()
+    events = EventAccumulator("run/tensorboard").Reload()
+    assert [(e.step, e.width, e.height) for e in events.Images("my/picture")] == [(1, 2, 1)]
+    assert events.Histograms("spread")[0].histogram_value.bucket == [3, 1]
+    answer, rows = (
+        markdown_to_safe_html(events.Tensors(f"{name}/text_summary")[0].tensor_proto.string_val[0])
+        for name in ("answer", "rows")
+    )
+    assert answer == "<pre>&lt;img src=x&gt;\n\n![a](b)</pre>"
+    assert "<td>=1</td><td>&lt;b&gt;</td>" in rows
+    assert "Track:" not in capsys.readouterr().err
+
+
+def test_mlflow_gets_media_as_artifacts(mlflow):
+    job("mlflow", at_step(1, log_media)).train()
+    (folder,) = Path("mlruns").rglob("step-1")
+    names = sorted(file.name for file in folder.iterdir())
+    assert names == ["answer.txt", "my_2Fpicture.png", "rows.csv", "spread.json"]
+    assert '"\'=1"' in (folder / "rows.csv").read_text()
+
+
+def test_a_tracker_without_a_form_for_media_gets_the_rest(notebook, capsys):
+    job("notebook", at_step(1, log_media)).train()
+    assert {(1, "answer"), (1, "loss"), (2, "loss")} <= set(notebook)
+    assert "has no form for the Image 'my/picture'" in capsys.readouterr().err
