@@ -123,10 +123,10 @@ class Optimizers:
         schedulers = [each.scheduler for each in self.by_name.values()]
         timed = [each for each in schedulers if each is not None and not follows_metric(each)]
         if self._scheduler_every is not None:
-            if not timed:
+            if self.plateau_schedulers() and not timed:
                 raise ConfigError(
-                    "scheduler_every has no effect without a scheduler, or on ReduceLROnPlateau, "
-                    "which steps after each evaluation. Remove the key."
+                    "scheduler_every has no effect on ReduceLROnPlateau, which steps after each "
+                    "evaluation. Remove the key."
                 )
             return
         if not (total_steps and steps_per_epoch and 1 < steps_per_epoch < total_steps):

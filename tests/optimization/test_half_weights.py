@@ -49,6 +49,13 @@ def test_small_updates_add_up(how):
     assert trainer.optimizer.param_groups[0]["params"][0] is trainer.model.w
 
 
+def test_a_check_leaves_nothing_in_the_copies():
+    trainer = small_steps()
+    trainer.check()
+    trainer.train()
+    assert trainer.model.w.item() == 1 - 2**-7
+
+
 def test_a_weight_that_a_callback_sets_holds():
     trainer = small_steps(at_step(32, lambda trainer: trainer.model.w.data.fill_(0.75)))
     trainer.train()

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import BOTH
 from support import Regression, ask, at_step, config, net, points, weights
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import (
@@ -113,6 +114,12 @@ def test_a_raised_limit_is_refused_for_a_scheduler_made_for_the_epochs():
         trainer.train()
 
 
+def test_a_search_for_the_rate_leaves_a_schedule_by_epoch_as_it_was():
+    trainer = job(parts={"scheduler": stepping}, scheduler_every="epoch")
+    trainer.find_learning_rate()
+    assert rates(trainer) == per_epoch(0.1, 0.01, 0.001)
+
+
 def test_a_new_unit_wins():
     parts = {"scheduler": stepping}
     job(at_step(5, ask("pause")), parts=parts, scheduler_every="update").train()
@@ -194,8 +201,9 @@ def test_a_setting_without_effect_is_refused(settings, message):
         job(**settings).train()
 
 
-def test_step_counters_return_to_the_host_without_the_fused_kernel():
-    job(at_step(2, ask("pause"))).train()
-    trainer = job(fused_optimizer=False)
+@pytest.mark.parametrize("device", BOTH)
+def test_step_counters_return_to_the_host_without_the_fused_kernel(device):
+    job(at_step(2, ask("pause")), device=device).train()
+    trainer = job(fused_optimizer=False, device=device)
     trainer.train()
     assert {state["step"].device.type for state in trainer.optimizer.state.values()} == {"cpu"}
