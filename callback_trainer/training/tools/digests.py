@@ -27,17 +27,17 @@ _OWN = {
 }
 
 
-def digests(trainer: Any, left_out: tuple[type, ...]) -> dict[str, str]:
+def digests(trainer: Any) -> dict[str, str]:
     """By name: the weights, and each attribute of the trainer and of its callbacks."""
     found = {"weights": _digest(trainer.unwrapped_model.state_dict())}
-    for label, attributes in _holders(trainer, left_out):
+    for label, attributes in _holders(trainer):
         if any(name.startswith(f"{label}.") for name in found):
             label += "'"
         found |= {f"{label}.{name}": _digest(value) for name, value in attributes.items()}
     return found
 
 
-def _holders(trainer: Any, left_out: tuple[type, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _holders(trainer: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
     yield type(trainer).__name__, {k: v for k, v in vars(trainer).items() if k not in _OWN}
     for registration in trainer._callback_plan.registrations:
         holder = registration.given
@@ -46,8 +46,13 @@ def _holders(trainer: Any, left_out: tuple[type, ...]) -> Iterator[tuple[str, Ma
         if inspect.isfunction(holder):
             reachable = inspect.getclosurevars(holder)
             yield holder.__name__, {**reachable.globals, **reachable.nonlocals}
-        elif holder is not trainer and not isinstance(holder, left_out):
+        elif holder is not trainer and not _is_built_in(holder):
             yield type(holder).__name__, getattr(holder, "__dict__", {})
+
+
+def _is_built_in(callback: Any) -> bool:
+    """What these keep outside their saved state, such as an open file, bears on no result."""
+    return type(callback).__module__.startswith("callback_trainer.")
 
 
 def _digest(value: Any) -> str:

@@ -31,7 +31,7 @@ class Rehearsal:
 
     @priority(math.inf)
     def pre_train_callback(self, trainer: Any) -> None:
-        self.start = _digests(trainer)
+        self.start = digests(trainer)
 
     def post_optimizer_step_callback(self, trainer: Any) -> None:
         self.stages["update"] += 1
@@ -50,9 +50,9 @@ class Rehearsal:
     @priority(-math.inf)
     def pre_save_callback(self, trainer: Any) -> None:
         if trainer.global_step <= self.middle_step:
-            self.middle = _digests(trainer)
+            self.middle = digests(trainer)
         else:
-            self.end = _digests(trainer)
+            self.end = digests(trainer)
 
     def post_commit_callback(self, trainer: Any, path: Path, kind: str) -> None:
         self.stages[kind] += 1
@@ -77,7 +77,3 @@ def rehearse(trainer: Any, folder: Path, pause: bool) -> Rehearsal:
         trainer.add_callback("pre-train", lambda t: t.load(saved[-1][1]), priority=math.inf)
     trainer.train()
     return rehearsal
-
-
-def _digests(trainer: Any) -> dict[str, str]:
-    return digests(trainer, left_out=(Rehearsal, SampleRecorder))
