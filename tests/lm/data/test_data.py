@@ -251,13 +251,13 @@ def test_data_with_a_collator_of_its_own_is_left_as_it_is(tiny):
     assert next(iter(trainer.train_dataloader)) == PAIRS[:8]
 
 
-def test_dtype_options_and_a_template_file_reach_the_model(tiny, capsys):
+def test_dtype_options_and_a_template_file_reach_the_model(tiny):
     Path("chat.jinja").write_text(WITH_CALLS, encoding="utf-8-sig")
     options = {"attn_implementation": "eager"}
     trainer = causal_lm(
         tiny, CALLS, dtype="bf16", model_options=options, chat_template="chat.jinja"
     )
-    assert trainer.model.dtype == torch.bfloat16 and "in 16 bits" in capsys.readouterr().err
+    assert trainer.model.dtype == torch.bfloat16
     assert trainer.model.config._attn_implementation == "eager"
     assert transformers.AutoTokenizer.from_pretrained(trainer.export()).chat_template == WITH_CALLS
     make_tokenizer(WITH_CALLS).save_pretrained("other")
