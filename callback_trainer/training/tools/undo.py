@@ -30,7 +30,7 @@ from ...errors import TrainingError
 Named = Iterable[tuple[str, Any]]
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_PLAIN = (bool, int, float, str, bytes, type(None), types.ModuleType, *weakref.ProxyTypes)
+_PLAIN: Any = (bool, int, float, str, bytes, type(None), types.ModuleType, *weakref.ProxyTypes)
 _HOLDERS = (Dataset, DataLoader, Sampler, types.SimpleNamespace)
 _LONGEST_SEARCHED = 10_000
 """A longer list is taken for data: its order is kept, but its items are not searched."""
