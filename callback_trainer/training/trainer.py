@@ -221,11 +221,13 @@ class Trainer(CallbackMixin):
         """Metrics of a whole set, from what all processes have collected, in the data's order."""
         return {}
 
-    def criterion(
+    def metric_criterion(
         self, metric: str | None = None, greater_is_better: bool | None = None
     ) -> Criterion:
         """A metric with its direction, by the trainer's rule. By default, `metric_for_best`."""
         return self._loop_parts.evaluator.best.criterion(metric, greater_is_better)
+
+    criterion = metric_criterion
 
     @callback_wrapper
     def predict(self, data: Any) -> Any:
@@ -409,6 +411,11 @@ class Trainer(CallbackMixin):
     def run_folder(self) -> Path:
         """`config.output_dir`, which is never `None` once the trainer is built."""
         return self._loop_parts.run_folder
+
+    @property
+    def run_seed(self) -> int:
+        """`config.seed`, or without one the seed that the run has taken. A resume keeps it."""
+        return self._loop_parts.data.seed
 
     @property
     def is_running(self) -> bool:

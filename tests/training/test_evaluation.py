@@ -262,7 +262,7 @@ def test_only_a_whole_well_known_name_has_a_direction(name, greater):
             trainer.train()
         assert trainer.global_step == 0
     else:
-        assert trainer.criterion().greater is greater
+        assert trainer.metric_criterion().greater is greater
 
 
 def scored(name, *scores):

@@ -31,7 +31,7 @@ def whole_step(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any
             return call(trainer, *args, **kwargs)
     if accumulator.phase is Phase.IDLE:
         if parts.triggers.is_starting:
-            trainer.resume()
+            trainer._loop_session.begin()
         open_window(trainer)
     samples = fetcher.examples_as_fetched(first_argument(args, kwargs, "batch"))
     step = accumulator.begin_step(samples, fetcher.is_last, parts.state.global_step + 1)
