@@ -5,21 +5,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from transformers import TrainerCallback
-
 from ...core.markers import Skip
-from ...core.mixin import callback_objects
 from ...training.trainer import Trainer
-from .bridge import Bridge
+from .bridge import Bridge, their_callbacks
 
 _bridges: weakref.WeakKeyDictionary[Trainer, Bridge] = weakref.WeakKeyDictionary()
 
 
-def _their_callbacks(trainer: Trainer) -> list[Any]:
-    return [given for given in callback_objects(trainer) if isinstance(given, TrainerCallback)]
-
-
-def _bridge(trainer: Trainer) -> Bridge:
+def bridge_of(trainer: Trainer) -> Bridge:
     if trainer not in _bridges:
         _bridges[trainer] = Bridge(trainer)
     return _bridges[trainer]
@@ -30,10 +23,9 @@ def _once_for_all(method: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(method)
     def in_first_adapter(self: "TransformersAdapter", trainer: Trainer, *args: Any) -> None:
-        callbacks = _their_callbacks(trainer)
+        callbacks = their_callbacks(trainer)
         is_first = bool(callbacks) and callbacks[0] is self.callback
         if is_first and (trainer.is_running or "init" in method.__name__):
-            _bridge(trainer).callbacks = callbacks
             method(self, trainer, *args)
 
     return in_first_adapter
@@ -66,20 +58,20 @@ class TransformersAdapter:
         self.callback = callback
 
     def state_for(self, trainer: Trainer) -> _CallbackState:
-        is_first = _their_callbacks(trainer)[0] is self.callback
-        return _CallbackState(self.callback, _bridge(trainer) if is_first else None)
+        is_first = their_callbacks(trainer)[0] is self.callback
+        return _CallbackState(self.callback, bridge_of(trainer) if is_first else None)
 
     @_once_for_all
     def post_init_callback(self, trainer: Trainer) -> None:
-        _bridge(trainer).fire("on_init_end")
+        bridge_of(trainer).fire("on_init_end")
 
     @_once_for_all
     def pre_train_callback(self, trainer: Trainer) -> None:
-        _bridge(trainer).has_begun = _bridge(trainer).epoch_is_open = False
+        bridge_of(trainer).has_begun = bridge_of(trainer).epoch_is_open = False
 
     @_once_for_all
     def pre_epoch_callback(self, trainer: Trainer) -> None:
-        bridge = _bridge(trainer)
+        bridge = bridge_of(trainer)
         bridge.begin()
         bridge.end_epoch()
         bridge.epoch_is_open = True
@@ -87,23 +79,23 @@ class TransformersAdapter:
 
     @_once_for_all
     def pre_step_callback(self, trainer: Trainer) -> None:
-        bridge = _bridge(trainer)
+        bridge = bridge_of(trainer)
         if bridge.window != _windows_closed(trainer):
             bridge.window, bridge.due, bridge.cancelled = _windows_closed(trainer), set(), set()
             bridge.fire("on_step_begin")
 
     @_once_for_all
     def post_step_callback(self, trainer: Trainer) -> None:
-        if _bridge(trainer).window == _windows_closed(trainer) and not trainer.closes_window:
-            _bridge(trainer).fire("on_substep_end")
+        if bridge_of(trainer).window == _windows_closed(trainer) and not trainer.closes_window:
+            bridge_of(trainer).fire("on_substep_end")
 
     @_once_for_all
     def pre_optimizer_step_callback(self, trainer: Trainer) -> None:
-        _bridge(trainer).fire("on_pre_optimizer_step")
+        bridge_of(trainer).fire("on_pre_optimizer_step")
 
     @_once_for_all
     def post_optimizer_step_callback(self, trainer: Trainer) -> None:
-        bridge = _bridge(trainer)
+        bridge = bridge_of(trainer)
         bridge.fire("on_optimizer_step")
         bridge.count_update()
         # Flags that our intervals set, as DefaultFlowCallback would; a callback may clear them.
@@ -118,7 +110,7 @@ class TransformersAdapter:
 
     @_once_for_all
     def post_log_callback(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
-        _bridge(trainer).log(metrics)
+        bridge_of(trainer).log(metrics)
 
     @_once_for_all
     def pre_evaluate_callback(self, trainer: Trainer) -> None:
@@ -126,14 +118,14 @@ class TransformersAdapter:
 
     @_once_for_all
     def post_eval_step_callback(self, trainer: Trainer) -> None:
-        _bridge(trainer).fire("on_prediction_step")
+        bridge_of(trainer).fire("on_prediction_step")
 
     @_once_for_all
     def post_evaluate_callback(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        bridge = _bridge(trainer)
+        bridge = bridge_of(trainer)
         bridge.log(metrics)
         if trainer.control.serving == "evaluate":  # an evaluation by a callback must not count
-            bridge.fire("on_evaluate", metrics=metrics)
+            bridge.evaluated(metrics)
             bridge.note_best(metrics)
 
     @_once_for_all
@@ -142,22 +134,21 @@ class TransformersAdapter:
 
     @_once_for_all
     def post_save_callback(self, trainer: Trainer) -> None:
-        _bridge(trainer).fire("on_save")
+        bridge_of(trainer).fire("on_save")
         if trainer.control.epoch_is_over:
-            _bridge(trainer).end_epoch()
+            bridge_of(trainer).end_epoch()
 
     @_once_for_all
     def post_epoch_callback(self, trainer: Trainer) -> None:
         # We save an epoch's last update after post-epoch, but transformers before on_epoch_end.
-        if "save" not in _bridge(trainer).due:
-            _bridge(trainer).end_epoch()
+        if "save" not in bridge_of(trainer).due:
+            bridge_of(trainer).end_epoch()
 
     @_once_for_all
     def post_train_callback(self, trainer: Trainer) -> None:
-        bridge = _bridge(trainer)
+        bridge = bridge_of(trainer)
         bridge.end_epoch()
-        losses = [record["loss"] for record in trainer.state.log_history if "loss" in record]
-        bridge.log({"train_loss": sum(losses) / len(losses)} if losses else {})
+        bridge.log(bridge.summary or {"train_loss": bridge.mean_loss()})
         bridge.fire("on_train_end")
 
 
@@ -167,7 +158,7 @@ def _windows_closed(trainer: Trainer) -> int:
 
 def _before(trainer: Trainer, action: str) -> None:
     """Skip a log, evaluation or save whose flag a transformers callback has cleared."""
-    bridge = _bridge(trainer)
+    bridge = bridge_of(trainer)
     bridge.begin()
     if action in bridge.cancelled:
         bridge.cancelled.remove(action)

@@ -8,7 +8,9 @@ from typing import Any
 
 import transformers
 
+from ...core.mixin import callback_objects
 from ...metrics.best import Criterion
+from ...metrics.media import split_media
 from ...metrics.records import plain_values
 from ...randomness import random_state, set_random_state
 from ...training.model import modes_of, set_modes
@@ -25,13 +27,19 @@ _FLAGS = {
 _SAVED = ("best_metric", "best_global_step", "log_history", "epoch")
 
 
+def their_callbacks(trainer: Trainer) -> list[Any]:
+    theirs = transformers.TrainerCallback
+    return [given for given in callback_objects(trainer) if isinstance(given, theirs)]
+
+
 class Bridge:
     """The arguments, state and control that a trainer's transformers callbacks share."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = weakref.proxy(trainer)
-        self.callbacks: list[Any] = []
-        self.args = training_arguments(trainer)
+        self._trainer: Any = weakref.proxy(trainer)
+        own = getattr(trainer, "args", None)
+        is_theirs = isinstance(own, transformers.TrainingArguments)
+        self.args: Any = own if is_theirs else training_arguments(trainer)
         self.state = transformers.TrainerState(
             is_world_process_zero=trainer.rank == 0,
             is_local_process_zero=int(os.environ.get("LOCAL_RANK", 0)) == 0,
@@ -45,6 +53,8 @@ class Bridge:
         """Which of "log", "evaluate" and "save" are still to follow the latest update."""
         self.cancelled: set[str] = set()
         """Those that were due, and whose flag a callback has cleared."""
+        self.summary: dict[str, float] = {}
+        """The last record of a run, if the trainer has more to say than the mean loss."""
 
     def fire(self, event: str, **more: Any) -> None:
         trainer = self._trainer
@@ -52,6 +62,7 @@ class Bridge:
             wanted = getattr(trainer.control, ours) or theirs.removeprefix("should_") in self.due
             setattr(self.control, theirs, wanted)
         best = trainer.state.best_checkpoint
+        best = best and getattr(trainer.state, "best_model_checkpoint", best)
         self.state.best_model_checkpoint = best and str(best)
         parts = {
             "model": trainer.unwrapped_model,
@@ -61,9 +72,11 @@ class Bridge:
             "train_dataloader": trainer.train_dataloader,
             "eval_dataloader": trainer.eval_dataloader,
         }
-        for callback in self.callbacks:
+        for callback in their_callbacks(trainer):
             changed = getattr(callback, event)(self.args, self.state, self.control, **parts, **more)
             self.control = self.control if changed is None else changed
+        if not trainer.is_running:  # a flag would wait for the next run
+            return
         for theirs, ours in _FLAGS.items():
             action, wanted = theirs.removeprefix("should_"), getattr(self.control, theirs)
             if action not in self.due:
@@ -105,7 +118,7 @@ class Bridge:
         share = done / self.state.max_steps
         if per_process:
             share = done * trainer.config.gradient_accumulation_steps / per_process
-        self.state.epoch = trainer.state.epoch + min(1.0, share)
+        self.state.epoch = trainer.data_position[0] + min(1.0, share)
 
     def end_epoch(self) -> None:
         if self.epoch_is_open:
@@ -113,12 +126,30 @@ class Bridge:
             self.fire_between_updates("on_epoch_end")
 
     def log(self, metrics: dict[str, Any]) -> None:
-        self.begin()
+        if self._trainer.is_running:
+            self.begin()
+        numbers, media = split_media(metrics)  # their callbacks write logs as JSON
+        if media and not numbers:
+            return
         # Their TensorBoard callback drops whatever is not a Python number.
-        logs = plain_values(metrics) | {"epoch": self.state.epoch}
+        logs = plain_values(numbers) | {"epoch": self.state.epoch}
         logs.pop("step", None)
-        self.state.log_history.append(logs | {"step": self.state.global_step})
-        self.fire("on_log", logs=logs)
+        record = logs | {"step": self.state.global_step}
+        # An evaluation is logged here in any case, and its caller may log it too.
+        if [record] != self.state.log_history[-1:]:
+            self.state.log_history.append(record)
+            self.fire("on_log", logs=logs)
+
+    def mean_loss(self) -> float:
+        """Over the run's updates. Each logged loss stands for those since the one before."""
+        total, step = 0.0, 0
+        for record in self.state.log_history:
+            if "loss" in record:
+                total, step = total + record["loss"] * (record["step"] - step), record["step"]
+        return total / step if step else math.nan
+
+    def evaluated(self, metrics: dict[str, Any]) -> None:
+        self.fire("on_evaluate", metrics=split_media(metrics)[0])
 
     def note_best(self, metrics: dict[str, float]) -> None:
         """After `on_evaluate`: any earlier, and early stopping would never see an improvement."""
