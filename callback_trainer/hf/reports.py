@@ -1,0 +1,86 @@
+"""Callbacks that keep a script's records and folders up to date."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..checkpoint.folders import own_manifest, usual_folder
+from ..core.markers import only_watches
+from ..integrations.hf_callbacks.adapter import bridge_of
+from . import hub
+from .folders import model_folder_of, tidy_model_folders
+
+
+class ModelFolders:
+    """Writes `checkpoint-N` with each checkpoint, for `from_pretrained` and for the Hub."""
+
+    def post_save_callback(self, trainer: Any, checkpoint: Path) -> None:
+        run, step, ranks = trainer.run_folder, trainer.global_step, trainer._loop_parts.ranks
+        if checkpoint != usual_folder(run, "checkpoint", step):
+            return
+        trainer.finish_saving()
+        if not ranks.on_main("a checkpoint", lambda: _is_finite(checkpoint)):
+            return
+        folder = trainer.export(model_folder_of(checkpoint))
+        if folder is not None:  # a callback may have skipped it
+            ranks.on_main("a model's folder", lambda: _complete(trainer, folder))
+
+
+def _is_finite(checkpoint: Path) -> bool:
+    manifest = own_manifest(checkpoint)
+    return manifest is not None and manifest.finite is not False
+
+
+def _complete(trainer: Any, folder: Path) -> None:
+    args, step = trainer.args, trainer.global_step
+    trainer.state.save_to_json(folder / "trainer_state.json")
+    tidy_model_folders(trainer.run_folder, step, retains=trainer.config.keep_last is not None)
+    if args.push_to_hub and args.hub_strategy == "every_save" and not trainer.control.is_trial:
+        try:
+            hub.upload(folder, hub.create_repository(args), args, f"The model at step {step}")
+        except Exception as error:  # whatever the network does, the training must go on
+            trainer.report(f"Step {step} was not pushed to the Hub: {error}", "WARNING")
+
+
+class EventsOutsideTraining:
+    """Fires transformers' events for what a script calls itself. Within a run, the adapter does."""
+
+    def post_log_callback(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        if not trainer.is_running:
+            bridge_of(trainer).log(metrics)
+
+    def post_evaluate_callback(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        if not trainer.is_running:
+            bridge_of(trainer).log(metrics)
+            bridge_of(trainer).evaluated(metrics)
+
+    def post_predict_callback(self, trainer: Any, output: Any) -> None:
+        bridge_of(trainer).fire("on_predict", metrics=getattr(output, "metrics", {}))
+
+
+class InputCounter:
+    """Counts the inputs that this process has trained on, for transformers' `total_flos`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    @only_watches
+    def pre_step_callback(self, trainer: Any, batch: Any) -> None:
+        name = getattr(trainer.model, "main_input_name", "input_ids")
+        if isinstance(batch, Mapping) and isinstance(inputs := batch.get(name), Tensor):
+            self.count += inputs.numel()
+
+    def operations(self, trainer: Any) -> float:
+        """The usual estimate: six for each input and parameter. All processes must call this."""
+        (count,), model = trainer.sum_over_processes(self.count), trainer.unwrapped_model
+        if not hasattr(model, "num_parameters"):
+            return 0.0
+        return float(6 * count * model.num_parameters(exclude_embeddings=True))
+
+    def state_dict(self) -> dict[str, int]:
+        return {"count": self.count}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.count = state["count"]
