@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .config.run_files import replace_text
     from .config.schema import Count, Interval, Positive, Rate, TrainerConfig
     from .data.batches import IGNORED_LABEL
+    from .data.combinations import Mix, Zip
     from .diagnostics.precision_checker import NonFiniteError, PrecisionChecker
     from .diagnostics.trace import trace_callbacks
     from .distributed.placement.meta_init import load_shards
@@ -78,6 +79,7 @@ _LAZY = {
     "config.imports": ["import_extra"],
     "config.run_files": ["replace_text"],
     "data.batches": ["IGNORED_LABEL"],
+    "data.combinations": ["Mix", "Zip"],
     "tasks.dpo": ["DPOConfig", "DPOTrainer"],
     "checkpoint.errors": ["CheckpointError", "writing"],
     "checkpoint.frozen_base": ["stored_weight_shapes"],
@@ -133,6 +135,7 @@ __all__ = [
     "LoRA",
     "LossLog",
     "Mirror",
+    "Mix",
     "Mixup",
     "NaNGuard",
     "NonFiniteError",
@@ -157,6 +160,7 @@ __all__ = [
     "TrainingError",
     "UserError",
     "Weighted",
+    "Zip",
     "add_global_callback",
     "build_trainer",
     "callback_wrapper",

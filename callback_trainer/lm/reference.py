@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from ..config.errors import ConfigError
 from ..data.batches import IGNORED_LABEL, to_device
+from ..data.combinations import datasets_in
+from ..data.iteration import is_stream
 from ..errors import TrainingError
 from ..tensors import map_tensors
 from .trainer import LMTrainer
@@ -34,7 +36,8 @@ class ReferenceTrainer(LMTrainer):
     """An `LMTrainer` with a reference: the model as it was before the first update.
 
     If only new adapters train, the reference is the model with those switched off. Otherwise it is
-    the data's scores, which checkpoints keep, or with `reference_is_live` a frozen copy.
+    the data's scores, which checkpoints keep, or a frozen copy for a stream or with
+    `reference_is_live`.
     """
 
     callbacks = [_FixReference]
@@ -89,7 +92,7 @@ class ReferenceTrainer(LMTrainer):
                 f"{type(self).__name__}.state_dict() leaves out the reference, so a resume would "
                 "lose it. Add super().state_dict() to it, and call super().load_state_dict()."
             )
-        elif self.reference_is_live:
+        elif self.reference_is_live or any(map(is_stream, self.__loaders())):
             self.__use_frozen_copy()
             if not self.__equals_model(self.__frozen, contextlib.nullcontext()):
                 raise ConfigError(
@@ -129,14 +132,16 @@ class ReferenceTrainer(LMTrainer):
                 theirs = self.log_probabilities(probe.batch, other, per_token=True)
         return all(self.gather(torch.allclose(ours, theirs, rtol=0, atol=1e-5)))
 
-    def __store_scores(self) -> None:
+    def __loaders(self) -> list[Any]:
         evaluated = self.eval_dataloader
-        loaders = [self.train_dataloader]
-        loaders += evaluated.values() if isinstance(evaluated, Mapping) else [evaluated]
+        sets = evaluated.values() if isinstance(evaluated, Mapping) else [evaluated]
+        return [loader for loader in (self.train_dataloader, *sets) if loader is not None]
+
+    def __store_scores(self) -> None:
         self.report("Scoring the data with the untrained model, which is the reference.")
         scores: dict[int, float] = {}
         with self._runner.probe.running(self.unwrapped_model):
-            for loader in loaders:
+            for loader in self.__loaders():
                 for batch in self.__own_share(loader):
                     moved = map_tensors(lambda tensor: tensor.to(self.device), batch)
                     found = self.log_probabilities(moved).flatten().tolist()
@@ -146,14 +151,11 @@ class ReferenceTrainer(LMTrainer):
         self.__source = "stored scores"
 
     def __own_share(self, loader: Any) -> Iterable[dict[str, Tensor]]:
-        if loader is None:
-            return
-        if not hasattr(loader.dataset, "__len__"):
-            raise ConfigError("The reference needs data with a length, to score it. Or add LoRA.")
-        size, count = self.config.batch_size, len(loader.dataset)
-        for start in range(self.data_rank * size, count, self.data_size * size):
-            rows = range(start, min(start + size, count))
-            yield loader.collate_fn([loader.dataset[row] for row in rows])
+        size = self.config.batch_size
+        for dataset in datasets_in(loader.dataset):
+            for start in range(self.data_rank * size, len(dataset), self.data_size * size):
+                rows = range(start, min(start + size, len(dataset)))
+                yield loader.collate_fn([dataset[row] for row in rows])
 
     def __keys(self, batch: Mapping[str, Tensor]) -> list[int]:
         ids, labels = (self.on_host(batch[key]).flatten(0, -2) for key in ("input_ids", "labels"))

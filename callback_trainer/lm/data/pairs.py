@@ -76,6 +76,9 @@ class Pairs(Dataset[Pair]):
         self.counts["longest"] = self._sequences.counts["longest"]
         self.counts["tokens"] = self._sequences.counts["tokens"]
 
+    def fingerprint_of_first(self, count: int) -> str:
+        return self._sequences.fingerprint_of_first(2 * count)
+
     def _usable(self, examples: Iterator[Example]) -> Iterator[Example]:
         for pair in zip(examples, examples, strict=True):
             self.counts["rows"] += 1
