@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from .metrics.meters import Weighted
     from .randomness import preserved_randomness
     from .tasks.dpo import DPOConfig, DPOTrainer
+    from .tasks.grpo import GRPOConfig, GRPOTrainer
     from .tasks.reward import RewardConfig, RewardTrainer
     from .tasks.sft import CausalLMConfig, CausalLMTrainer
     from .tensors import map_tensors
@@ -73,6 +74,7 @@ _LAZY = {
     "callbacks.time_limit": ["TimeLimit"],
     "integrations.mirror.callback": ["Mirror"],
     "integrations.trackers.callback": ["Track"],
+    "tasks.grpo": ["GRPOConfig", "GRPOTrainer"],
     "tasks.reward": ["RewardConfig", "RewardTrainer"],
     "tasks.sft": ["CausalLMConfig", "CausalLMTrainer"],
     "randomness": ["preserved_randomness"],
@@ -125,6 +127,8 @@ __all__ = [
     "DPOTrainer",
     "EarlyStopping",
     "Ending",
+    "GRPOConfig",
+    "GRPOTrainer",
     "GenerateSamples",
     "Handle",
     "Histogram",

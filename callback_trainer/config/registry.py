@@ -12,6 +12,7 @@ BUILT_IN_TRAINERS = {
     "demo": "callback_trainer.tasks.demo:DemoTrainer",
     "causal-lm": "callback_trainer.tasks.sft:CausalLMTrainer",
     "dpo": "callback_trainer.tasks.dpo:DPOTrainer",
+    "grpo": "callback_trainer.tasks.grpo:GRPOTrainer",
     "reward": "callback_trainer.tasks.reward:RewardTrainer",
 }
 BUILT_IN_CALLBACKS = {

@@ -6,6 +6,9 @@ from .data.cells import DataError
 from .data.tokenize import Example
 from .pair_trainer import PairTrainer
 from .reference import ReferenceTrainer
+from .rl.config import RolloutConfig
+from .rl.prompts import Prompt
+from .rl.trainer import RolloutTrainer
 from .sampling.completion import Completion
 from .sampling.sampler import Sampler
 from .trainer import LMTrainer
@@ -18,6 +21,9 @@ __all__ = [
     "LMConfig",
     "LMTrainer",
     "PairTrainer",
+    "Prompt",
     "ReferenceTrainer",
+    "RolloutConfig",
+    "RolloutTrainer",
     "Sampler",
 ]

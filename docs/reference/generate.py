@@ -20,8 +20,8 @@ from callback_trainer.diagnostics.options import CheckerOptions
 
 HERE = Path(__file__).parent
 PACKAGE = griffe.load("callback_trainer", search_paths=[HERE.parents[1]])
-TRAINERS = ["Trainer", "CausalLMTrainer", "DPOTrainer", "RewardTrainer"]
-BASES = ["LMTrainer", "PairTrainer", "ReferenceTrainer"]
+TRAINERS = ["Trainer", "CausalLMTrainer", "DPOTrainer", "RewardTrainer", "GRPOTrainer"]
+BASES = ["LMTrainer", "PairTrainer", "ReferenceTrainer", "RolloutTrainer"]
 OF_A_RUN = ["TrainerState", "Control", "Ending"]
 CONFIGS = [
     "TrainerConfig",
@@ -29,6 +29,8 @@ CONFIGS = [
     "CausalLMConfig",
     "DPOConfig",
     "RewardConfig",
+    "RolloutConfig",
+    "GRPOConfig",
     "HooksConfig",
 ]
 # Parts and callbacks have these for the trainer to call, not for users.

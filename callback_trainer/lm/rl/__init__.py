@@ -1,0 +1,1 @@
+"""Reinforcement learning: from prompts to batches of sampled answers with their advantages."""
