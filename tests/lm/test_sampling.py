@@ -102,6 +102,8 @@ def test_what_cannot_be_sampled_is_refused():
     model.lm_head.weight.data[3] = math.nan
     with pytest.raises(TrainingError, match="not finite"):
         sampler_of(model).generate([[1]], 2)
+    # A log of greedy answers must not end a run that a rollback could save.
+    assert len(sampler_of(model).generate([[1]], 2, temperature=0)[0][0].ids) == 2
 
 
 def test_parts_of_an_answer_add_up():

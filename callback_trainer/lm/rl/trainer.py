@@ -251,7 +251,7 @@ class RolloutTrainer(ReferenceTrainer):
 
     def __held_out(self, batch: Mapping[str, Sequence[Prompt]]) -> tuple[list[Prompt], int]:
         """The prompts and their number of answers. Each evaluation has the same random numbers."""
-        seed, config = self._loop_parts.data.seed, self.config
+        seed, config = self.run_seed, self.config
         prompts = [dataclasses.replace(p, seed=derive_seed(seed, p.ids)) for p in batch["prompts"]]
         return prompts, config.num_generations_eval or config.num_generations
 

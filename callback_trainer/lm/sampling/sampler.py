@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import math
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -25,6 +24,10 @@ from .policy import Policy
 
 # Dropping rows copies the cache, so it waits until this share of them has finished.
 _SHARE_TO_DROP = 0.1
+_NOT_FINITE = (
+    "The model's logits are not finite, so no answer can be sampled. Go back to an earlier "
+    "checkpoint, and lower learning_rate or set max_grad_norm."
+)
 
 
 class Sampler:
@@ -130,11 +133,16 @@ class Sampler:
         for step, numbers in enumerate(uniforms, 1):
             numbers = to_device(torch.from_numpy(numbers[columns]), self._device)
             tokens, entropies = policy.draw(decoder.logits, numbers)
+            if policy.temperature and entropies.isnan().any():
+                raise TrainingError(_NOT_FINITE)
             for column, token, entropy in zip(
                 columns, tokens.tolist(), entropies.tolist(), strict=True
             ):
-                if answers[column].is_cut:  # so far
-                    _add_token(answers[column], token, entropy, stops)
+                answer = answers[column]
+                if answer.is_cut:  # it has not stopped yet
+                    answer.ids.append(token)
+                    answer.entropies.append(entropy)
+                    answer.is_cut = token not in stops
             unfinished = [row for row, column in enumerate(columns) if answers[column].is_cut]
             if not unfinished or step == len(uniforms):
                 return
@@ -146,14 +154,3 @@ class Sampler:
 
 def _uniforms(seed: object, answer: int, count: int) -> Any:
     return np.random.default_rng([derive_seed(seed), answer]).random(count, np.float32)
-
-
-def _add_token(answer: Completion, token: int, entropy: float, stops: Collection[int]) -> None:
-    if math.isnan(entropy):
-        raise TrainingError(
-            "The model's logits are not finite, so no answer can be sampled. Go back to an "
-            "earlier checkpoint, and lower learning_rate or set max_grad_norm."
-        )
-    answer.ids.append(token)
-    answer.entropies.append(entropy)
-    answer.is_cut = token not in stops
