@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 import statistics
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -108,7 +109,10 @@ def _marked(tokenizer: Any, example: Mapping[str, Any]) -> str:
         text = text if end == len(ids) else text.rstrip("\ufffd")  # half of a character
         pieces.append(f"{_OPEN}{text[shown:]}{_CLOSE}" if is_learnt else text[shown:])
         shown = len(text)
-    return printable("".join(pieces))
+    text = "".join(pieces)
+    if example.get("images"):  # an image's token stands hundreds of times in a row
+        text = re.sub(r"(<[^<>\s]+>)\1{3,}", lambda run: f"{run[1]}x{run[0].count(run[1])}", text)
+    return printable(text)
 
 
 def _lengths(dataset: Any) -> str:

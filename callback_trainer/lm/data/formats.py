@@ -1,6 +1,7 @@
 """Rows of examples: which columns they need, however the file spells them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from .cells import (
@@ -16,6 +17,7 @@ from .cells import (
     too_long,
 )
 from .chat.turns import Turn, as_flag, as_turns
+from .images import take_images
 from .other_columns import (
     DETAILS,
     QUESTIONS,
@@ -33,6 +35,8 @@ Cells = tuple[str, Iterable[tuple[Any, Any]]]
 _ALPACA, _SHAREGPT, _TOKENS = ("instruction", "output"), ("conversations",), ("input_ids",)
 _MAIN_FORMS = (("text",), ("prompt", "completion"), ("messages",))
 FORMS: Forms = (*_MAIN_FORMS, _ALPACA, _SHAREGPT, _TOKENS)
+WITH_IMAGES = ("messages", "images")
+"""Among a trainer's forms, it lets a row of any of the others have images."""
 
 _ANSWERS = ("completion", "chosen", "rejected")
 TEXT_OR_TURNS = ("prompt", *_ANSWERS)
@@ -75,9 +79,15 @@ def describe_forms(forms: Forms) -> str:
 
 
 def make_row(
-    cells: Iterable[tuple[Any, Any]], where: str, forms: Forms, ignored: Collection[str] = ()
+    cells: Iterable[tuple[Any, Any]],
+    where: str,
+    forms: Forms,
+    ignored: Collection[str] = (),
+    folder: Path = Path(),
 ) -> Row | None:
-    """A checked row, or `None` for a wholly empty one."""
+    """A checked row, or `None` for a wholly empty one. Paths in it are relative to `folder`."""
+    if takes_images := WITH_IMAGES in forms:
+        forms = [form for form in forms if form != WITH_IMAGES]
     in_forms = {column for form in forms for column in form}
     given: dict[str, Any] = {}
     spellings = {}
@@ -89,6 +99,9 @@ def make_row(
         given[name] = value
     if all(map(is_blank, given.values())):
         return None
+    images = take_images(given, ignored, where, folder) if takes_images else []
+    if images:
+        given.pop("images", None)
     draft = _Draft({key: value for key, value in given.items() if key not in ignored}, where)
     draft.read(forms)
     others = {key: value for key, value in given.items() if key not in draft.used}
@@ -102,6 +115,8 @@ def make_row(
     misleading = in_forms.difference(_ALPACA, _SHAREGPT).union(FOR_TEMPLATES).difference(draft.used)
     row = Row({key: value for key, value in given.items() if key not in misleading}, **draft.learnt)
     row.where, row.form, row.other_columns = where, draft.form, tuple(filter(None, others))
+    if images:
+        row["images"], row.form = images, (*row.form, "images")
     if spellings:
         row.spellings = spellings
     return row

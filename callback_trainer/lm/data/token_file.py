@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 
 from ...data.batches import IGNORED_LABEL
 from .cells import DataError
+from .images import RowImage
 from .token_store import PAIR, TokenStore, as_pairs, new_digest
 from .tokenize import Example
 
@@ -136,6 +137,8 @@ class TokenFile(Dataset[dict[str, Any]]):
 
 def _described(value: Any) -> Any:
     """Not its `repr`, which may hold an address that changes from one start to the next."""
+    if isinstance(value, RowImage):
+        return value.fingerprint
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 

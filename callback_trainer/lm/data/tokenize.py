@@ -88,7 +88,7 @@ class RowEncoder:
         chats = {
             number: Chat(turns, template_options(row, where_is(row)), where_is(row))
             for number, row in rows.items()
-            if answers_to_learn(turns := _turns_of(row))
+            if answers_to_learn(turns := turns_of(row))
         }
         found = self._chats.encode(list(chats.values()))
         for number, (ids, labels, stops) in zip(chats, found, strict=True):
@@ -112,7 +112,7 @@ class RowEncoder:
             into.stops.update((completion or text)[-1:])
 
 
-def _turns_of(row: Mapping[str, Any]) -> list[Turn]:
+def turns_of(row: Mapping[str, Any]) -> list[Turn]:
     def turns(column: str, role: str) -> list[Turn]:
         value = row.get(column)
         if isinstance(value, str) and not is_blank(value):

@@ -10,11 +10,16 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ..images import IMAGE_MARK
 from .template import Template, mark, shared_start
 from .turns import Turn
 
-# Before which character a mark goes: the first, or the first behind a tag that templates look for.
-_PLACES = (re.compile(r"\s*"), re.compile(r"\s*(<[^>]*>)?"))
+# Before which character a mark goes: the first, or the first behind a tag that templates look for,
+# or the first behind any images. By the last rule, a turn of images alone gets no mark.
+_IMAGES = rf"(\s|{IMAGE_MARK})*"
+_PLACES = tuple(
+    map(re.compile, (r"\s*", r"\s*(<[^>]*>)?", rf"(?!{IMAGE_MARK}{_IMAGES}\Z){_IMAGES}"))
+)
 
 
 class Unsure(Exception):
@@ -63,9 +68,10 @@ def _is_answer(turn: Turn) -> bool:
 def _marked(turn: Turn, index: int, place: re.Pattern[str]) -> Turn:
     """An answer is marked at its end, and any other turn at its start."""
     content = turn["content"]
-    if not content.strip() and turn["role"] not in ("user", "tool"):
+    start = place.match(content)
+    if start is None or (not content.strip() and turn["role"] not in ("user", "tool")):
         return turn
-    at = len(content.rstrip()) if _is_answer(turn) else place.match(content).end()  # type: ignore[union-attr]
+    at = len(content.rstrip()) if _is_answer(turn) else start.end()
     return turn | {"content": content[:at] + mark(index) + content[at:]}
 
 
@@ -116,6 +122,8 @@ class _MarkedChat:
             end = len(self.text) - len(rest)
             is_found = bool(found) and self.text.endswith(found + rest) and start < end <= limit
         else:
+            if self.template.writes_images:  # some stand between the next header and its text
+                limit = self.text.rfind(ending.header, start, limit) + len(ending.header)
             end = start + len(self.text[start:limit].removesuffix(ending.header).rstrip())
             is_found = self.text.endswith(ending.header, 0, limit)
         if not is_found:

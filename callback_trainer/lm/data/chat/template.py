@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ..images import IMAGE_MARK
 from .turns import Turn
 
 S = TypeVar("S", str, list[str])
@@ -36,10 +37,18 @@ class Spelling(NamedTuple):
     """A call's arguments are JSON text, and not an object."""
     empty_content: bool
     """A turn that only calls tools has an empty content, and not none."""
+    images: bool = False
+    """Each `IMAGE_MARK` in the content is a part for an image."""
 
     def spell(self, turn: Turn) -> Turn:
         spelt = dict(turn)
-        if self.parts:
+        if self.images and IMAGE_MARK in turn["content"]:
+            pieces = filter(None, re.split(f"({IMAGE_MARK})", turn["content"]))
+            spelt["content"] = [
+                {"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece}
+                for piece in pieces
+            ]
+        elif self.parts:
             spelt["content"] = [{"type": "text", "text": turn["content"]}]
         if self.text_arguments and "tool_calls" in turn:
             spelt["tool_calls"] = [_with_text_arguments(call) for call in turn["tool_calls"]]
@@ -49,6 +58,7 @@ class Spelling(NamedTuple):
 
 
 SPELLINGS = [Spelling(*s) for s in itertools.product((False, True), (False, True), (True, False))]
+IMAGE_SPELLINGS = [spelling._replace(images=True) for spelling in SPELLINGS if spelling.parts]
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -83,6 +93,7 @@ class Template:
         self._options = {**options, "add_generation_prompt": False}
         self._spelling, self._endings = spelling, endings
         self._kind = spelling, repr({**options, "tools": "tools" in options})
+        self.writes_images = spelling.images
 
     def render(self, turns: Sequence[Turn], **options: Any) -> str:
         return str(self._apply(turns, tokenize=False, **options))

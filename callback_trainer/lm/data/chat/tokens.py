@@ -11,7 +11,7 @@ from ..cells import DataError
 from .omissions import refuse_omissions
 from .outline import Outline, Shape, shape_of
 from .spans import Unsure, WrittenChat, find_spans
-from .template import SPELLINGS, Template, TurnEnding
+from .template import IMAGE_SPELLINGS, SPELLINGS, Template, TurnEnding
 from .turns import Turn
 
 
@@ -21,6 +21,11 @@ class Chat(NamedTuple):
     turns: list[Turn]
     options: dict[str, Any]
     where: str
+    has_images: bool = False
+
+
+Labelled = tuple[list[int], list[int], set[int]]
+"""A chat's tokens, its labels, and the tokens with which its answers stop."""
 
 
 class ChatTokens:
@@ -31,10 +36,10 @@ class ChatTokens:
         self._endings: dict[Any, TurnEnding] = {}
         self._outlines: dict[tuple[Shape, str], Outline | None] = {}
 
-    def encode(self, chats: Sequence[Chat]) -> list[tuple[list[int], list[int], set[int]]]:
-        """For each chat its tokens, its labels, and the tokens with which its answers stop."""
-        if not chats:
-            return []
+    def encode(self, chats: Sequence[Chat]) -> list[Labelled]:
+        return self.label(self.write(chats), chats[0].where) if chats else []
+
+    def write(self, chats: Sequence[Chat]) -> list[WrittenChat]:
         if not self._tokenizer.chat_template:
             raise DataError(
                 f"{chats[0].where}: chats need a chat template, and this tokenizer has none. Use "
@@ -43,12 +48,14 @@ class ChatTokens:
         # This tokenizer's own tokens for a chat can differ from those of its text.
         is_guarded = getattr(self._tokenizer, "sanitize_control_tokens", False)
         quick = {} if is_guarded else self._write_by_outline(chats)
-        written = [quick.get(n) or self._write(chat, is_guarded) for n, chat in enumerate(chats)]
+        return [quick.get(n) or self._write(chat, is_guarded) for n, chat in enumerate(chats)]
+
+    def label(self, written: Sequence[WrittenChat], where: str) -> list[Labelled]:
         # One call for all, which the tokenizer spreads over the machine's cores.
         encodings = self._tokenize([chat.text for chat in written]).encodings
         if not encodings:
             raise DataError(
-                f"{chats[0].where}: chats need a tokenizer that can tell where each token stands, "
+                f"{where}: chats need a tokenizer that can tell where each token stands, "
                 "and this one cannot. Write the rows out as `prompt` and `completion`."
             )
         return list(map(self._labelled, written, encodings))
@@ -57,15 +64,16 @@ class ChatTokens:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self._tokenizer(texts, return_token_type_ids=False, **options)
 
-    def _templates(self, options: dict[str, Any]) -> Iterator[Template]:
-        for spelling in SPELLINGS:
+    def _templates(self, options: dict[str, Any], has_images: bool = False) -> Iterator[Template]:
+        for spelling in IMAGE_SPELLINGS if has_images else SPELLINGS:
             yield Template(self._tokenizer, self._stops, options, spelling, self._endings)
 
     def _write_by_outline(self, chats: Sequence[Chat]) -> dict[int, WrittenChat | None]:
         """By their numbers. A chat that fails here is left to `_write`, which can say why."""
         groups = defaultdict(list)
         for number, chat in enumerate(chats):
-            if "tools" not in chat.options and (shape := shape_of(chat.turns)):
+            is_plain = "tools" not in chat.options and not chat.has_images
+            if is_plain and (shape := shape_of(chat.turns)):
                 groups[shape, repr(chat.options)].append(number)
         written = {}
         for key, numbers in groups.items():
@@ -87,7 +95,7 @@ class ChatTokens:
 
     def _write(self, chat: Chat, is_guarded: bool) -> WrittenChat:
         failures = []
-        for template in self._templates(chat.options):
+        for template in self._templates(chat.options, chat.has_images):
             try:
                 written = find_spans(template, chat.turns)
                 if is_guarded and template.tokens(chat.turns) != self._ids(written.text):
@@ -107,7 +115,7 @@ class ChatTokens:
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenize(text)["input_ids"])
 
-    def _labelled(self, chat: WrittenChat, encoding: Any) -> tuple[list[int], list[int], set[int]]:
+    def _labelled(self, chat: WrittenChat, encoding: Any) -> Labelled:
         ids, text, stops = encoding.ids, chat.text, set()
         labels, positions = [IGNORED_LABEL] * len(ids), range(len(ids))
         characters = encoding.token_to_chars

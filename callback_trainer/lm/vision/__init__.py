@@ -1,0 +1,1 @@
+"""Chats with images, for vision-language models."""
