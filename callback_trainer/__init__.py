@@ -47,8 +47,10 @@ if TYPE_CHECKING:
     from .metrics.media import Histogram, Image, Table, Text
     from .metrics.meters import Weighted
     from .randomness import preserved_randomness
+    from .tasks.distill import DistillConfig, DistillTrainer
     from .tasks.dpo import DPOConfig, DPOTrainer
     from .tasks.grpo import GRPOConfig, GRPOTrainer
+    from .tasks.kto import KTOConfig, KTOTrainer
     from .tasks.reward import RewardConfig, RewardTrainer
     from .tasks.sft import CausalLMConfig, CausalLMTrainer
     from .tensors import map_tensors
@@ -75,6 +77,8 @@ _LAZY = {
     "integrations.mirror.callback": ["Mirror"],
     "integrations.trackers.callback": ["Track"],
     "tasks.grpo": ["GRPOConfig", "GRPOTrainer"],
+    "tasks.distill": ["DistillConfig", "DistillTrainer"],
+    "tasks.kto": ["KTOConfig", "KTOTrainer"],
     "tasks.reward": ["RewardConfig", "RewardTrainer"],
     "tasks.sft": ["CausalLMConfig", "CausalLMTrainer"],
     "randomness": ["preserved_randomness"],
@@ -125,6 +129,8 @@ __all__ = [
     "Count",
     "DPOConfig",
     "DPOTrainer",
+    "DistillConfig",
+    "DistillTrainer",
     "EarlyStopping",
     "Ending",
     "GRPOConfig",
@@ -135,6 +141,8 @@ __all__ = [
     "HooksConfig",
     "Image",
     "Interval",
+    "KTOConfig",
+    "KTOTrainer",
     "LearningRateCurve",
     "LoRA",
     "LossLog",

@@ -13,6 +13,8 @@ BUILT_IN_TRAINERS = {
     "causal-lm": "callback_trainer.tasks.sft:CausalLMTrainer",
     "dpo": "callback_trainer.tasks.dpo:DPOTrainer",
     "grpo": "callback_trainer.tasks.grpo:GRPOTrainer",
+    "kto": "callback_trainer.tasks.kto:KTOTrainer",
+    "distill": "callback_trainer.tasks.distill:DistillTrainer",
     "reward": "callback_trainer.tasks.reward:RewardTrainer",
 }
 BUILT_IN_CALLBACKS = {

@@ -3,6 +3,7 @@
 from ..data.batches import IGNORED_LABEL
 from .config import LMConfig
 from .data.cells import DataError
+from .data.pairs import pad_pairs
 from .data.tokenize import Example
 from .pair_trainer import PairTrainer
 from .reference import ReferenceTrainer
@@ -11,6 +12,7 @@ from .rl.prompts import Prompt
 from .rl.trainer import RolloutTrainer
 from .sampling.completion import Completion
 from .sampling.sampler import Sampler
+from .student import StudentConfig, StudentTrainer
 from .trainer import LMTrainer
 
 __all__ = [
@@ -26,4 +28,7 @@ __all__ = [
     "RolloutConfig",
     "RolloutTrainer",
     "Sampler",
+    "StudentConfig",
+    "StudentTrainer",
+    "pad_pairs",
 ]

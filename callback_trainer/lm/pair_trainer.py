@@ -9,6 +9,7 @@ from torch import Tensor
 from ..config.errors import ConfigError
 from .data.corpus import in_chunks
 from .data.pairs import FORMS, Pairs, as_completions, pad_pairs
+from .stored_rate import KeepStoredRate
 from .trainer import LMTrainer
 
 
@@ -19,6 +20,7 @@ class PairTrainer(LMTrainer):
     mean over pairs.
     """
 
+    callbacks = [KeepStoredRate]
     row_forms = FORMS
     keeps_dropout = False
 

@@ -21,7 +21,8 @@ from callback_trainer.diagnostics.options import CheckerOptions
 HERE = Path(__file__).parent
 PACKAGE = griffe.load("callback_trainer", search_paths=[HERE.parents[1]])
 TRAINERS = ["Trainer", "CausalLMTrainer", "DPOTrainer", "RewardTrainer", "GRPOTrainer"]
-BASES = ["LMTrainer", "PairTrainer", "ReferenceTrainer", "RolloutTrainer"]
+TRAINERS += ["KTOTrainer", "DistillTrainer"]
+BASES = ["LMTrainer", "PairTrainer", "ReferenceTrainer", "RolloutTrainer", "StudentTrainer"]
 OF_A_RUN = ["TrainerState", "Control", "Ending"]
 CONFIGS = [
     "TrainerConfig",
@@ -31,6 +32,9 @@ CONFIGS = [
     "RewardConfig",
     "RolloutConfig",
     "GRPOConfig",
+    "KTOConfig",
+    "StudentConfig",
+    "DistillConfig",
     "HooksConfig",
 ]
 # Parts and callbacks have these for the trainer to call, not for users.

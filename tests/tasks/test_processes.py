@@ -19,13 +19,15 @@ def test_two_processes_learn_what_one_does_and_tokenise_once():
     write_rows(PAIRS, "pairs.jsonl")
     pairs = [{"prompt": p["prompt"], "chosen": p["completion"], "rejected": "no"} for p in PAIRS]
     write_rows(pairs, "preferences.jsonl")
+    write_rows([p | {"label": n % 4 > 0} for n, p in enumerate(PAIRS)], "feedback.jsonl")
+    make_llama("terse", hidden_size=24, eos_token_id=list(range(0, 258, 2)))  # answers end unevenly
     with started(*torchrun(2, SCRIPT)) as process:
         script = runpy.run_path(str(SCRIPT))
         alone = {job: script["run"](job, "ddp", 1).train() for job in script["JOBS"]}
         output, _ = process.communicate()
     assert process.returncode == 0, output
     for job, loss, encodings in json.loads(Path("outcomes.json").read_text()):
-        assert loss == pytest.approx(alone[job].log_history[-1]["eval_loss"], abs=1e-5)
+        assert loss == pytest.approx(alone[job].log_history[-1]["eval_loss"], abs=1e-5), job
         assert encodings == 2  # of the training rows and of the held-out ones
     assert "loads the whole" not in output  # also with a head that the files lack
     for job, auto in [

@@ -39,6 +39,7 @@ def last_token_scores(model, tokenizer):
         ([], {}),
         ([], {"lean_loss": False}),
         ([], {"batch_size": 4, "gradient_accumulation_steps": 2}),
+        ([], {"micro_batch_size": 4}),
         ([], {"activation_checkpointing": True}),
         ([LoRA()], {"activation_checkpointing": True}),
     ],

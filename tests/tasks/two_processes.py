@@ -10,6 +10,7 @@ from callback_trainer import LoRA
 from callback_trainer.lm import ReferenceTrainer
 from callback_trainer.lm.data.tokenize import RowEncoder
 
+IN_PARTS = {"micro_batch_size": 3}
 JOBS = {
     "packed": ("pairs.jsonl", [], {"packing": True, "max_length": 64}),
     "merged": ("pairs.jsonl", [LoRA(merge=True)], {"added_tokens": ["so "], "export_at_end": True}),
@@ -20,6 +21,16 @@ JOBS = {
         "preferences.jsonl",
         [LoRA()],
         {"trainer": "reward", "export_at_end": True, "activation_checkpointing": True},
+    ),
+    "orpo": ("preferences.jsonl", [], {"trainer": "dpo", "loss_type": "orpo"} | IN_PARTS),
+    "kto": ("feedback.jsonl", [], {"trainer": "kto"} | IN_PARTS),
+    "kto with LoRA": ("feedback.jsonl", [LoRA()], {"trainer": "kto"}),
+    "distill": ("pairs.jsonl", [], {"trainer": "distill", "teacher": "terse"} | IN_PARTS),
+    "distill on policy": (
+        "pairs.jsonl",
+        [LoRA()],
+        {"trainer": "distill", "model": "terse", "teacher": "base", "divergence": "reverse_kl"}
+        | {"on_policy": True, "max_completion_length": 4},
     ),
     "frozen reference": ("pairs.jsonl", [], {"trainer": "anchored"}),
 }
@@ -43,7 +54,7 @@ def run(job, strategy, processes):
     settings = settings | {"output_dir": f"{job} {strategy} {processes}", "strategy": strategy}
     settings |= {"batch_size": 4 // processes, "gradient_accumulation_steps": 2, "shuffle": False}
     settings |= {"optimizer": "sgd", "learning_rate": 0.1, "eval_share": 0.13}
-    return causal_lm("base", file, *callbacks, **settings)
+    return causal_lm(settings.pop("model", "base"), file, *callbacks, **settings)
 
 
 if __name__ == "__main__":

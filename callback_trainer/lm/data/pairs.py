@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.utils.data import Dataset
 
 from ...data.batches import IGNORED_LABEL
@@ -15,7 +14,7 @@ from .token_store import TokenStore
 from .tokenize import Example
 
 FORMS: Forms = (("prompt", "chosen", "rejected"), ("chosen", "rejected"))
-Pair = tuple[dict[str, Tensor], dict[str, Tensor]]
+Pair = tuple[Mapping[str, Any], Mapping[str, Any]]
 
 
 def as_completions(row: Mapping[str, Any], carried: Sequence[str] = ()) -> list[Row]:
@@ -117,7 +116,10 @@ def _has_label(labels: list[int]) -> bool:
 
 
 def pad_pairs(pairs: Sequence[Pair], pad: Callable[..., dict[str, Any]]) -> dict[str, Any]:
-    """Tokens have the shape (pairs, 2, length), chosen first. A field has one value a pair."""
+    """A batch of pairs of examples, by a trainer's collator `pad`.
+
+    Tokens have the shape (pairs, 2, length). A field has one value a pair, that of its first.
+    """
     batch = pad([side for pair in pairs for side in pair])
     shape = batch["input_ids"].shape
     return {

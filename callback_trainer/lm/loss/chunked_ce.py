@@ -4,7 +4,7 @@ All the logits of a batch are its largest tensor by far, and they never exist he
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,34 +16,39 @@ _CPU_CHUNK, _GPU_CHUNK = 2**24, 2**28
 _FEWEST_ROWS = 64
 
 
-def head_losses(
-    head: Any,
-    finish: Callable[[Tensor], Tensor] | None,
-    hidden: Tensor,
-    targets: Tensor,
-    vocabulary_size: int,
-    summed: bool,
-    temperature: float = 1.0,
-) -> Tensor:
-    """The loss at each row of `hidden`, or their sum.
+class Head(NamedTuple):
+    """The end of a language model, which makes `width` logits of each hidden state."""
 
-    `finish` is what the model does to its head's output, such as a soft cap. The logits are
-    divided by `temperature` after that.
-    """
-    most = (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // vocabulary_size
-    size = max(_FEWEST_ROWS, most - most % _FEWEST_ROWS)  # a round width multiplies much faster
-    kind = hidden.device.type
+    layer: Any
+    finish: Callable[[Tensor], Tensor] | None
+    """What the model does to the layer's output, such as a soft cap."""
+    width: int
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.layer.forward(hidden[None])
+        return (logits if self.finish is None else self.finish(logits))[0]
+
+
+def rows_per_chunk(hidden: Tensor, width: int) -> int:
+    most = (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // width
+    return max(_FEWEST_ROWS, most - most % _FEWEST_ROWS)  # a round width multiplies much faster
+
+
+def head_losses(
+    head: Head, hidden: Tensor, targets: Tensor, summed: bool, temperature: float = 1.0
+) -> Tensor:
+    """The loss at each row of `hidden`, or their sum. The logits are divided by `temperature`."""
+    size, kind = rows_per_chunk(hidden, head.width), hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     # In float16 a gradient needs the loss scale, which is not known yet.
-    if finish is None and _is_plain(head) and dtype != torch.float16:
+    if head.finish is None and _is_plain(head.layer) and dtype != torch.float16:
         hidden = hidden if temperature == 1 else hidden / temperature  # the head is linear
         apply: Any = _LinearLosses.apply
-        return apply(hidden, head.weight, targets, size, dtype, summed, torch.is_grad_enabled())  # type: ignore[no-any-return]
+        weight = head.layer.weight
+        return apply(hidden, weight, targets, size, dtype, summed, torch.is_grad_enabled())  # type: ignore[no-any-return]
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = head.forward(hidden[None])
-        logits = logits if finish is None else finish(logits)
-        return F.cross_entropy(logits[0].float() / temperature, targets, reduction="none")
+        return F.cross_entropy(head.logits(hidden).float() / temperature, targets, reduction="none")
 
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     each = torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from ..._compat.language_models import attention_kernel
 from ..._compat.saved_tensors import fewer_activations
 from ...randomness import random_state, set_random_state
-from .chunked_ce import head_losses
+from .chunked_ce import Head, head_losses
 from .hidden_states import Finish, Then, inner_model, run_headless
 from .layout import HostBatch
 from .packed_attention import KnownRows, flash_arguments
@@ -32,6 +33,9 @@ from .unpadding import (
     plan_passes,
     stretches_of,
 )
+
+AtLabels = Callable[[Head, Tensor, Tensor], Tensor]
+"""Makes values of the head, its input where some labels are predicted, and their flat indices."""
 
 
 @dataclasses.dataclass
@@ -65,8 +69,8 @@ class LeanLoss:
 
     def mean(self, batch: HostBatch) -> Tensor | None:
         """The model's own loss, or `None` if only the model can compute that."""
-        found = self._losses(batch, summed=True, temperature=1.0)
-        return None if found is None else found[0] / batch.count
+        found = self.at_labels(batch, _cross_entropy(batch, summed=True, temperature=1.0))
+        return None if found is None else found[0].sum() / batch.count
 
     def per_token(
         self, batch: HostBatch, temperature: float = 1.0, fewest_saved: int | None = None
@@ -75,8 +79,9 @@ class LeanLoss:
 
         Prompts are shared if that saves `fewest_saved` tokens, by default the cost of a pass.
         """
-        found = self._with_shared_prompts(batch, temperature, fewest_saved)
-        found = found or self._losses(batch, summed=False, temperature=temperature)
+        losses = _cross_entropy(batch, summed=False, temperature=temperature)
+        found = self._with_shared_prompts(batch, losses, fewest_saved)
+        found = found or self.at_labels(batch, losses)
         return None if found is None else batch.spread(*found)
 
     def separate_rows(self, batch: HostBatch, trim: bool, pad: bool = True) -> list[Pass]:
@@ -88,13 +93,11 @@ class LeanLoss:
             cost = SHARDED_PASS_COST if batch.positions is None else GPU_PASS_COST
         return plan_passes(stretches_of(batch.labels, batch.positions, trim), batch.labels, cost)
 
-    def _losses(
-        self, batch: HostBatch, summed: bool, temperature: float
-    ) -> tuple[Tensor, Tensor] | None:
-        """The losses or their sum, and the indices of their labels."""
+    def at_labels(self, batch: HostBatch, compute: AtLabels) -> tuple[Tensor, Tensor] | None:
+        """What `compute` gives, joined, and the indices of the labels; or `None` as for `mean`."""
         while self._paths.headless and batch.count:
             passes, before = self._choose_passes(batch), random_state(self._device)
-            if found := self._try(batch, passes, summed, temperature):
+            if found := self._try(batch, passes, compute):
                 return found
             if passes[0].lengths:
                 self._paths.shared_sequences = False
@@ -105,7 +108,7 @@ class LeanLoss:
         return None
 
     def _with_shared_prompts(
-        self, batch: HostBatch, temperature: float, fewest_saved: int | None
+        self, batch: HostBatch, compute: AtLabels, fewest_saved: int | None
     ) -> tuple[Tensor, Tensor] | None:
         # All layers get one mask, which knows nothing of a sliding window.
         window = getattr(self._config, "sliding_window", None) or math.inf
@@ -117,7 +120,7 @@ class LeanLoss:
         if step is None:
             return None
         before = random_state(self._device)
-        found = self._try(batch, [step], summed=False, temperature=temperature)
+        found = self._try(batch, [step], compute)
         if found is None:
             self._paths.shared_prompts = False
             set_random_state(before, self._device)
@@ -142,19 +145,18 @@ class LeanLoss:
         return self.separate_rows(batch, trim)
 
     def _try(
-        self, batch: HostBatch, passes: list[Pass], summed: bool, temperature: float
+        self, batch: HostBatch, passes: list[Pass], compute: AtLabels
     ) -> tuple[Tensor, Tensor] | None:
         finishes: list[Finish] = []
 
-        def losses(hidden: Tensor, indices: Tensor) -> Tensor:
-            head, targets = inner_model(self._model).get_output_embeddings(), batch.targets(indices)
-            width = self._config.vocab_size
-            return head_losses(head, finishes[-1], hidden, targets, width, summed, temperature)
+        def values(hidden: Tensor, indices: Tensor) -> Tensor:
+            layer = inner_model(self._model).get_output_embeddings()
+            return compute(Head(layer, finishes[-1], self._config.vocab_size), hidden, indices)
 
         def labelled(step: Pass, hidden: Tensor, finish: Finish) -> Tensor:
             finishes.append(finish)
             hidden = hidden.flatten(0, 1).index_select(0, batch.on_device(step.places))
-            return losses(hidden, step.labels) if self._sharded else hidden
+            return values(hidden, step.labels) if self._sharded else hidden
 
         parts = []
         for step in passes:
@@ -165,8 +167,8 @@ class LeanLoss:
             parts.append(part)
         indices = torch.cat([step.labels for step in passes])
         if not self._sharded:  # once for all passes: each time costs a gradient of the head's size
-            return losses(torch.cat(parts), indices), indices
-        return torch.stack(parts).sum() if summed else torch.cat(parts), indices
+            return values(torch.cat(parts), indices), indices
+        return torch.cat(parts), indices
 
     def _run(self, batch: HostBatch, step: Pass, then: Then) -> Tensor | None:
         inputs: dict[str, Any] = {"input_ids": batch.tokens(step)}
@@ -193,6 +195,13 @@ class LeanLoss:
     def _length_matters(self, batch: HostBatch) -> bool:
         """Some rotary embeddings change for all positions when a sequence passes a length."""
         return batch.labels.shape[1] > steady_length(self._config)
+
+
+def _cross_entropy(batch: HostBatch, summed: bool, temperature: float) -> AtLabels:
+    def losses(head: Head, hidden: Tensor, indices: Tensor) -> Tensor:
+        return head_losses(head, hidden, batch.targets(indices), summed, temperature).reshape(-1)
+
+    return losses
 
 
 def steady_length(config: Any) -> float:

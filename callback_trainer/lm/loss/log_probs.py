@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...config.errors import ConfigError
-from ...data.batches import IGNORED_LABEL
+from ...data.batches import IGNORED_LABEL, to_device
 from ..model import transformers
+from .chunked_ce import Head
 from .layout import HostBatch, is_packed, is_padded
-from .lean import FastPaths, LeanLoss
+from .lean import AtLabels, FastPaths, LeanLoss
 
 OwnLoss = Literal["cross-entropy", "more", "unshifted", "unknown"]
 _TOKEN_KEYS = ("input_ids", "attention_mask", "position_ids")
@@ -81,6 +82,33 @@ class Scorer:
         if losses is None:
             losses = self._plain_losses(flattened(batch), temperature)
         return -losses.view(batch["labels"].shape)
+
+    def at_labels(self, batch: Mapping[str, Any], compute: AtLabels) -> tuple[Tensor, Tensor]:
+        """What `compute` gives for all labels, and their flat indices on the host.
+
+        If the model cannot stop before its head, `compute` gets logits and a head that keeps them.
+        """
+        batch = model_inputs(self._model, batch) | {"labels": batch["labels"]}
+        host = self._layout_of(batch)
+        if host is not None and (found := self._lean.at_labels(host, compute)):
+            return found
+        if host is not None and host.positions is not None and host.count:
+            passes = self._lean.separate_rows(host, trim=False, pad=self._may_pad)
+            logits = torch.cat([self._logits_at(host.padded(p), p.places) for p in passes])
+            indices = torch.cat([step.labels for step in passes])
+        else:
+            counts = self._on_host(batch["labels"]) != IGNORED_LABEL
+            counts[..., 0] = False
+            indices = counts.flatten().nonzero()[:, 0]
+            logits = self._logits_at(flattened(batch), indices - 1)
+        return compute(Head(nn.Identity(), None, logits.shape[1]), logits, indices), indices
+
+    def _logits_at(self, batch: Mapping[str, Any], places: Tensor) -> Tensor:
+        inputs = {key: value for key, value in batch.items() if key != "labels"}
+        logits: Tensor = self._model(**inputs, use_cache=False).logits
+        # Counted from the end, since prompt tuning puts positions of its own in front.
+        logits = logits[:, -batch["labels"].shape[1] :].flatten(0, 1)
+        return logits[to_device(places, logits.device)]
 
     def _layout_of(self, batch: Mapping[str, Any]) -> HostBatch | None:
         """`None` for a batch that must go through the model as it is."""
