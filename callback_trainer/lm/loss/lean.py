@@ -178,8 +178,10 @@ class LeanLoss:
         positions = batch.positions_of(step)
         inputs["position_ids"] = batch.on_device(positions)
         if step.prompts:
-            mask = inputs["attention_mask"] = SharedPromptMask.for_pass(step, self._device)
-            result = run_headless(self._model, inputs, then)
+            mask = SharedPromptMask.for_pass(step, self._device)
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+            with mask.given_to(self._model):
+                result = run_headless(self._model, inputs, then)
             if not mask.was_attended:  # it has served as a dense mask, which saves nothing
                 self._paths.shared_prompts = False
             return result

@@ -61,6 +61,18 @@ class SharedPromptMask(RowMask):
         mask.prompts = step.prompts
         return mask  # type: ignore[no-any-return]
 
+    def given_to(self, model: Any) -> Any:
+        """A context within which this replaces the mask that `model` is called with.
+
+        A shard without a batch is sent the call's arguments for its dummy pass, and would need the
+        dense form of this mask. The hook runs only after that.
+        """
+
+        def replace(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            return args, kwargs | {"attention_mask": self}
+
+        return model.register_forward_pre_hook(replace, with_kwargs=True)
+
     def _attend(self, parts: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
         self.was_attended = True
         queries, keys, values = (part.split(list(self.lengths), 2) for part in parts)
