@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+KIT_PYTHON ?= 3.12
+KIT_PLATFORM ?= manylinux2014_x86_64
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-simulated test-gpu lint docs reference bench
+.PHONY: demo test test-slow test-simulated test-gpu gpu-kit lint docs reference bench
 
 demo: $(VENV)/.base
 	$(BIN)/callback-trainer demo
@@ -19,6 +21,11 @@ test-simulated: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu
+
+gpu-kit:
+	$(PYTHON) -m pip download --quiet --dest gpu-kit/wheels --only-binary :all: \
+		--python-version $(KIT_PYTHON) --platform $(KIT_PLATFORM) \
+		loguru pydantic filelock pytest pytest-timeout
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

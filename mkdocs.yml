@@ -24,6 +24,7 @@ nav:
       - data.md
       - optimizers.md
       - evaluation.md
+      - logging.md
       - config.md
       - checkpoints.md
       - exports.md
@@ -35,9 +36,13 @@ nav:
       - language-data.md
       - adapters.md
       - preferences.md
+      - distillation.md
+      - grpo.md
+      - vision.md
       - writing-a-task.md
       - built-in-callbacks.md
       - trackers.md
+      - from-transformers.md
       - other-trainers.md
       - debugging.md
       - tested.md

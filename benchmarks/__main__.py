@@ -12,6 +12,8 @@ NAMES = [
     "defaults",
     "language",
     "tuning",
+    "grpo",
+    "bert",
     "chat_templates",
     "chats",
     "imports",
@@ -38,4 +40,7 @@ if __name__ == "__main__":
         # On the working directory's disk: the temporary folder may be memory.
         with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
             options.folder = os.path.abspath(folder)
-            importlib.import_module(f"benchmarks.{name}").run(options)
+            try:
+                importlib.import_module(f"benchmarks.{name}").run(options)
+            except ModuleNotFoundError as error:
+                print(f"\n{name} is skipped, as it needs {error.name}.")

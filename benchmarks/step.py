@@ -3,12 +3,11 @@
 Every side shuffles the same dict samples, and none logs, clips, saves or draws a bar.
 """
 
+import importlib.util
 import logging
 import warnings
 
 import accelerate
-import ignite.engine
-import lightning
 import torch
 import torch.nn.functional as F
 import transformers
@@ -78,6 +77,8 @@ def ours(data, options):
 
 
 def with_ignite(data, options):
+    import ignite.engine
+
     model, optimizer, loader = parts(data, options)
 
     def prepare(batch, device, non_blocking):
@@ -103,6 +104,8 @@ def with_accelerate(data, options):
 
 
 def with_lightning(data, options):
+    import lightning
+
     model, optimizer, loader = parts(data, options)
 
     class Module(lightning.LightningModule):
@@ -145,12 +148,10 @@ def run(options):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     data = [{"x": torch.randn(64), "labels": torch.randint(10, ())} for _ in range(STEPS * BATCH)]
-    makers = {"bare loop": bare, "ours, with five callbacks": ours, "Ignite": with_ignite}
-    makers |= {
-        "accelerate": with_accelerate,
-        "Lightning": with_lightning,
-        "transformers": with_transformers,
-    }
+    peers = {"ignite": with_ignite, "accelerate": with_accelerate}
+    peers |= {"lightning": with_lightning, "transformers": with_transformers}
+    makers = {"bare loop": bare, "ours, with five callbacks": ours}
+    makers |= {name: make for name, make in peers.items() if importlib.util.find_spec(name)}
     sides = {
         name: lambda make=make: seconds(make(data, options), options.device) / STEPS
         for name, make in makers.items()

@@ -15,6 +15,23 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+class GpuModule(pytest.Module):
+    """A GPU machine may lack the optional libraries, and no GPU test needs one."""
+
+    def collect(self):
+        try:
+            return list(super().collect())
+        except self.CollectError as error:
+            if not isinstance(error.__cause__, ModuleNotFoundError):
+                raise
+            pytest.skip(f"needs {error.__cause__.name}")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.option.markexpr == "gpu":
+        return GpuModule.from_parent(parent, path=module_path)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

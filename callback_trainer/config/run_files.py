@@ -20,7 +20,8 @@ ROLLBACKS = "rollbacks.jsonl"
 PINNED = "pinned.json"
 STALL = "stall.json"
 MIRROR_ID = "mirror-id"
-RECORDS = (CONFIG, LOG, METRICS, RESULT, TRACKERS, ROLLBACKS, PINNED, "experiments.log")
+_SAMPLES = ("experiments.log", "completions.jsonl")
+RECORDS = (CONFIG, LOG, METRICS, RESULT, TRACKERS, ROLLBACKS, PINNED, *_SAMPLES)
 """What belongs to a copy of the run, besides its saved folders."""
 HEARTBEAT_SECONDS = 2.0
 SILENT_SECONDS = 60
