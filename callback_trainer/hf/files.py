@@ -1,6 +1,9 @@
 """The methods with which a transformers script writes its model and its results."""
 
+import contextlib
+import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,9 @@ import transformers
 from transformers import trainer_pt_utils
 
 from ..checkpoint.errors import writing
+from ..config.credentials import hide
 from ..config.run_files import refuse_url, replace_text
+from ..distributed.comm import Ranks
 from ..integrations.hf_callbacks.adapter import bridge_of
 from ..training.trainer import Trainer
 from . import hub
@@ -29,20 +34,30 @@ class FileMethods(Trainer):
         return int(os.environ.get("LOCAL_RANK", 0)) == 0
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        """Export into a folder, whose other files stay. All processes must call this."""
+        """Export into a folder, whose other files stay. A sharded model needs all processes."""
         self._write_model(self.run_folder if output_dir is None else Path(output_dir))
         if self.args.push_to_hub:
             self.push_to_hub("Model save")
 
     def _write_model(self, folder: Path) -> None:
+        """Scripts often ask for this on the main process alone, so that does it alone if it can."""
         refuse_url(folder)
+        parts = self._loop_parts
+        if self.model_is_sharded or parts.ranks.ranks_per_batch > 1 or self.config.async_save:
+            self._export_into(folder)
+        elif self.is_world_process_zero():
+            with _alone(parts.ranks):
+                self._export_into(folder)
+
+    def _export_into(self, folder: Path) -> None:
         staging = self.export(folder.expanduser().absolute() / STAGING)
         if staging is None or staging.name != STAGING:  # a callback has skipped or redirected it
             return
 
         def finish() -> None:
+            arguments = hide(json.loads(self.args.to_json_string()))
             with writing(staging):
-                replace_text(staging / "training_args.json", self.args.to_json_string())
+                replace_text(staging / "training_args.json", json.dumps(arguments, indent=2))
             move_in(staging)
 
         self._loop_parts.ranks.on_main("save_model", finish)
@@ -92,3 +107,14 @@ class FileMethods(Trainer):
         self.create_model_card(tags=tags, **card)
         options = {"token": token, "revision": revision, "run_as_future": not blocking}
         return hub.upload(self.run_folder, self.hub_model_id, self.args, commit_message, **options)
+
+
+@contextlib.contextmanager
+def _alone(ranks: Ranks) -> Iterator[None]:
+    """The main process's collectives are those of a job of one."""
+    size, group = ranks.size, ranks.group
+    ranks.size, ranks.group = 1, None
+    try:
+        yield
+    finally:
+        ranks.size, ranks.group = size, group

@@ -8,10 +8,12 @@ import huggingface_hub
 from ..checkpoint.folders import FOLDERS
 from ..checkpoint.manifest import MANIFEST
 from ..config.run_files import MIRROR_ID, RECORDS, STALL
+from ..metrics.media_files import MEDIA
 
 # The run's own files name machines and paths, and its checkpoints are large.
 _NOT_UPLOADED = [
-    *(f"{folder}/*" for folder in (*FOLDERS.values(), "set-aside", "wandb", "checkpoint-*")),
+    *(f"{folder}/*" for folder in (*FOLDERS.values(), "checkpoint-*", "set-aside")),
+    *(f"{folder}/*" for folder in (MEDIA, "profile", "wandb")),
     *(*RECORDS, MIRROR_ID, STALL, MANIFEST, "trainer_state.json", "training_args.json"),
     *(".*", "_*"),
 ]

@@ -17,15 +17,33 @@ class ModelFolders:
     """Writes `checkpoint-N` with each checkpoint, for `from_pretrained` and for the Hub."""
 
     def post_save_callback(self, trainer: Any, checkpoint: Path) -> None:
-        run, step, ranks = trainer.run_folder, trainer.global_step, trainer._loop_parts.ranks
-        if checkpoint != usual_folder(run, "checkpoint", step):
-            return
-        trainer.finish_saving()
-        if not ranks.on_main("a checkpoint", lambda: _is_finite(checkpoint)):
-            return
-        folder = trainer.export(model_folder_of(checkpoint))
-        if folder is not None:  # a callback may have skipped it
-            ranks.on_main("a model's folder", lambda: _complete(trainer, folder))
+        if checkpoint == _latest_checkpoint(trainer):
+            trainer.finish_saving()
+            _write_beside(trainer, checkpoint)
+
+    def catch_up(self, trainer: Any) -> None:
+        """After a resume: the run may have gone back, or been killed between the two folders."""
+        checkpoint = _latest_checkpoint(trainer)
+
+        def lacks_its_folder() -> bool:
+            tidy_model_folders(trainer.run_folder, trainer.global_step, retains=False)
+            return checkpoint.exists() and not model_folder_of(checkpoint).exists()
+
+        if trainer._loop_parts.ranks.on_main("the models' folders", lacks_its_folder):
+            _write_beside(trainer, checkpoint)
+
+
+def _latest_checkpoint(trainer: Any) -> Path:
+    return usual_folder(trainer.run_folder, "checkpoint", trainer.global_step)
+
+
+def _write_beside(trainer: Any, checkpoint: Path) -> None:
+    ranks = trainer._loop_parts.ranks
+    if not ranks.on_main("a checkpoint", lambda: _is_finite(checkpoint)):
+        return
+    folder = trainer.export(model_folder_of(checkpoint))
+    if folder is not None:  # a callback may have skipped it
+        ranks.on_main("a model's folder", lambda: _complete(trainer, folder))
 
 
 def _is_finite(checkpoint: Path) -> bool:

@@ -137,6 +137,7 @@ class Trainer(EvaluationMethods, FileMethods):
         if self.args.push_to_hub and not self.control.is_trial:
             self._loop_parts.ranks.on_main("the Hub", lambda: hub.create_repository(self.args))
         self.resume()
+        self.get_callback(ModelFolders).catch_up(self)
         if self.args.eval_on_start and not self.global_step:
             self.log(self.evaluate())
 

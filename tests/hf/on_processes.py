@@ -40,7 +40,9 @@ def trains_resumes_scores_and_saves(folder, **settings):
 
     job(at_step(2, ask("pause")))
     trainer = job()
-    trainer.save_model()
+    if trainer.is_world_process_zero() or trainer.model_is_sharded:
+        trainer.save_model()
+    torch.distributed.barrier()
     model, batch = whole_batches(tokens)
     assert_same_weights(transformers.BertForTokenClassification.from_pretrained(folder), model)
     output, expected = trainer.predict(trainer.eval_dataset), model(**batch)

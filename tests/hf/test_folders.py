@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,6 +67,7 @@ def test_the_end_of_a_usual_script(capsys):
     assert not [*Path("run").glob("model-*"), *Path("run").glob(".saving*")]
     files = [path for path in Path("run").rglob("*") if path.is_file()]
     assert not [path for path in files if TOKEN.encode() in path.read_bytes()]
+    assert read("run/training_args.json")["average_tokens_across_devices"] is True
 
 
 def test_checkpoint_folders_load_and_go_with_their_checkpoints():
@@ -74,6 +76,17 @@ def test_checkpoint_folders_load_and_go_with_their_checkpoints():
     assert model_folders() == ["checkpoint-12", "checkpoint-4"]
     assert torch.equal(weights(loaded(trainer.state.best_model_checkpoint)), weights(trainer))
     assert read("run/checkpoint-12/trainer_state.json")["best_global_step"] == 4
+
+
+def test_checkpoint_folders_follow_a_kill_and_a_return():
+    first = trained(text, **SAVING)
+    shutil.rmtree("run/checkpoint-12")
+    trained(text, **SAVING)
+    assert torch.equal(weights(loaded("run/checkpoint-12")), weights(first))
+    stop = ("pre-epoch", ask("pause"))
+    trainer_for(text, given={"callbacks": [stop]}, **SAVING).train("run/checkpoint-4")
+    assert model_folders() == ["checkpoint-4"]
+    assert len([*Path("run/set-aside").glob("*-checkpoint-*")]) == 2
 
 
 @pytest.mark.parametrize("order", ["random", "group_by_length"])

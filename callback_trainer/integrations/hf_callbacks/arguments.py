@@ -38,7 +38,7 @@ def training_arguments(trainer: Trainer) -> Any:
         eval_delay=config.eval_delay,
         save_total_limit=config.keep_last,
         metric_for_best_model=config.metric_for_best or "loss",
-        greater_is_better=trainer.criterion().greater,
+        greater_is_better=trainer.metric_criterion().greater,
         dataloader_num_workers=config.num_workers,
         seed=config.seed or 0,
         disable_tqdm=not config.progress,
