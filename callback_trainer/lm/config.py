@@ -64,8 +64,10 @@ def _sources(value: Any, info: ValidationInfo) -> list[Source]:
         raise ValueError("Weights are for the items of the list in train_file.")
     if isinstance(value, dict) and value.keys() == {"path"}:
         return _sources(value["path"], info)
+    if isinstance(value, dict) and "dataset" not in value:
+        raise ValueError(f"A source is {{path: FILE}} or {{dataset: NAME}}, not one of {[*value]}.")
     if isinstance(value, dict):
-        found = {"dataset": _existing(value["dataset"], info)} if "dataset" in value else {}
+        found = {"dataset": _existing(value["dataset"], info)}
         return [DatasetSplit.model_validate(value | found)]
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"Use a path, a list of them, or {{dataset: NAME}}, not {value!r}.")

@@ -23,7 +23,7 @@ from .data.sources import first_columns
 from .data.stored_run import StoredData, settle_from_stored_run
 from .data.token_file import TokenFile, pad_batch
 from .data.token_store import TokenStore
-from .data.tokenize import Example, is_chat
+from .data.tokenize import Encoded, Example, is_chat
 from .data.tokenizer import extend_tokenizer, load_tokenizer, longest_sequence, stop_also_at
 from .loss.log_probs import Scorer
 from .model import (
@@ -112,13 +112,21 @@ class LMTrainer(Trainer):
         """An `Example` for each row. It gets many at a time, which tokenizers do faster."""
         if self.tokenizer.chat_template and any(map(is_chat, rows)):
             self.uses_chat = True
-        examples = self.__prepared().encode(self.tokenizer, rows)
+        corpus = self.__prepared()
+        examples = corpus.accept(rows, self._encode(corpus, rows))
         if not self.carried_columns:
             return examples
         return [
             example.with_fields({column: row.get(column) for column in self.carried_columns})
             for row, example in zip(rows, examples, strict=True)
         ]
+
+    def _encode(self, corpus: Corpus, rows: Sequence[Mapping[str, Any]]) -> Encoded:
+        return corpus.encode(self.tokenizer, rows)
+
+    def _forms(self) -> Forms:
+        """The forms that this run's rows may have."""
+        return self.row_forms
 
     def create_data(self, split: str) -> Any:
         made = self.__prepared().datasets
@@ -172,7 +180,7 @@ class LMTrainer(Trainer):
             )
         corpus = self.__corpus = Corpus(
             self.config,
-            self.row_forms,
+            self._forms(),
             self.carried_columns,
             self.tokenizer,
             self.run_folder,
@@ -196,7 +204,7 @@ class LMTrainer(Trainer):
         config = self.config
         model: Any = super().create_model()
         if is_named := model is None:
-            model = self.__load(config, self.model_class, self.head_options)
+            model = self.__load(config, self._auto_class(), self.head_options)
         elif config.dtype != "float32" or config.model_options.keys() - hub_options(config):
             raise ConfigError("dtype and model_options are for loading, but a model was passed in.")
         for key, value in self.head_options.items():
@@ -214,6 +222,10 @@ class LMTrainer(Trainer):
             model = with_adapters_of(config.model, model, config.model_options)
         stop_also_at(model, corpus.learnt_stops)
         return model
+
+    def _auto_class(self) -> str:
+        """The class that loads this run's model. It is asked once the datasets are made."""
+        return self.model_class
 
     def load_frozen(
         self, name: str | None = None, model_class: str = "AutoModelForCausalLM", **options: Any
@@ -298,7 +310,7 @@ class LMTrainer(Trainer):
         By default a prompt's seed is made of the run's seed, `global_step` and its tokens.
         """
         if seeds is None:
-            run = self._loop_parts.data.seed, self.global_step
+            run = self.run_seed, self.global_step
             seeds = [(*run, *map(int, prompt)) for prompt in prompts]
         return self.sampler.generate(prompts, max_new_tokens, seeds=seeds, **options)
 

@@ -18,7 +18,7 @@ from .held_out import least_share, split_rows
 from .sources import comes_as_stream, describe_sources, first_columns, read_given, read_sources
 from .token_store import TokenStore, new_digest
 from .token_stream import TokenStream
-from .tokenize import Example
+from .tokenize import Encoded, Example
 from .tokenizer import longest_sequence, saved_stop_tokens
 
 _CHUNK_CHARACTERS = 200_000
@@ -204,18 +204,23 @@ class Corpus:
             )
         return mix
 
-    def encode(self, tokenizer: Any, rows: Sequence[Mapping[str, Any]]) -> list[Example]:
-        """The stock `tokenize` stage."""
-        examples, stops = self._encoder.encode(tokenizer, rows)
+    def encode(self, tokenizer: Any, rows: Sequence[Mapping[str, Any]]) -> Encoded:
+        return self._encoder.encode(tokenizer, rows)
+
+    def accept(self, rows: Sequence[Mapping[str, Any]], encoded: Encoded) -> list[Example]:
+        """The examples of the rows, once they are checked and noted."""
+        examples, stops = encoded
         if self._config.max_length is None:
             self._refuse_long_rows(rows, examples)
         if self._findings is not None:
             self._findings.stops |= stops
             empty = (where_is(r) for r, e in zip(rows, examples, strict=True) if not e.input_ids)
             self._findings.first_empty = self._findings.first_empty or next(empty, None)
-            for row in rows if self._writes_date else ():
+            for row, example in zip(rows, examples, strict=True) if self._writes_date else ():
                 self._findings.has_digest = True
                 self._findings.digest.update(describe_rows([row], default=lambda _: None))
+                for image in example.fields.get("images", ()):
+                    self._findings.digest.update(image.fingerprint.encode())
         return examples
 
     @property

@@ -33,7 +33,8 @@ def read_sources(
             for file in found:
                 yield from read_rows(file, forms, ignored)
         else:
-            yield from checked_rows(_cells(found, describe_sources(source)), forms, ignored)
+            folder = source if isinstance(source, Path) else Path(source.dataset)
+            yield from checked_rows(_cells(found, describe_sources(source)), forms, ignored, folder)
 
 
 def describe_sources(sources: Source | list[Source]) -> str:

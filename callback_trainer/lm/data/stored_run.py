@@ -73,6 +73,8 @@ class StoredData:
             raise CheckpointError(f"{path} made other sequences of the rows. Set {settings}.")
 
     def post_train_callback(self, trainer: Any) -> None:
+        if trainer.control.is_trial:  # the store is the real run's, which a trial leaves alone
+            return
         store = trainer.token_store
         store.remove_all_but(set().union(*trainer.gather(store.in_use)))
 

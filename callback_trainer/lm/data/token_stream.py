@@ -12,6 +12,7 @@ from ...checkpoint.errors import CheckpointError
 from ...data.iteration import ManagedStream
 from ...randomness import derive_seed, seeded
 from .formats import Row
+from .images import RowImage
 
 # Stored runs count their place in blocks, so these sizes cannot change.
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 1000, 2_000_000
@@ -103,4 +104,4 @@ class TokenStream(ManagedStream):
 
 def _kind(value: Any) -> str:
     """Not its `repr`, which may hold an address that changes from one start to the next."""
-    return type(value).__name__
+    return value.fingerprint if isinstance(value, RowImage) else type(value).__name__

@@ -35,7 +35,7 @@ def read_rows(path: Path, forms: Forms = FORMS, ignored: Collection[str] = ()) -
             f"There is no {path}. For a data set on the Hub, write {{dataset: NAME, split: train}}."
         )
     try:
-        rows = checked_rows(_READERS[suffix](path, forms), forms, ignored)
+        rows = checked_rows(_READERS[suffix](path, forms), forms, ignored, path.parent)
         if (first := next(rows, None)) is None:  # as an export that failed leaves it
             raise DataError(f"{path} has no rows. Fill it, or leave it out.")
         yield first
@@ -45,9 +45,11 @@ def read_rows(path: Path, forms: Forms = FORMS, ignored: Collection[str] = ()) -
         raise DataError(f"Cannot read {path}: {cause}.") from None
 
 
-def checked_rows(rows: Iterable[Cells], forms: Forms, ignored: Collection[str]) -> Iterator[Row]:
+def checked_rows(
+    rows: Iterable[Cells], forms: Forms, ignored: Collection[str], folder: Path = Path()
+) -> Iterator[Row]:
     for where, cells in rows:
-        if (row := make_row(cells, where, forms, ignored)) is not None:
+        if (row := make_row(cells, where, forms, ignored, folder)) is not None:
             yield row
 
 
