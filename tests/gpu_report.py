@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-NEEDED = ["loguru", "pydantic", "filelock", "pytest", "pytest_timeout"]
+NEEDED = ["loguru", "pydantic", "filelock", "pytest", "pytest-timeout"]
 LIBRARIES = ["torch", "accelerate", "transformers", "peft", "pydantic", "trl", "datasets"]
 BENCHMARKS = ["step", "defaults", "language", "bert", "checkpoint", "tuning", "grpo"]
 SHOW_DEVICES = (
@@ -51,15 +51,15 @@ def version_of(library):
 
 def commands(options, site):
     """Python's arguments for each step, by its name."""
-    if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
-        where = ["--find-links", options.kit / "wheels", "--target", site]
-        yield "install", ["-m", "pip", "install", "--no-index", "--upgrade", *where, *missing]
+    if (wheels := options.kit.resolve() / "wheels").is_dir():  # the machine's own may be too old
+        where = ["--find-links", wheels, "--target", site]
+        yield "install", ["-m", "pip", "install", "--no-index", "--upgrade", *where, *NEEDED]
     simulate = "import simulated_device; " if options.simulated else ""
     yield "devices", ["-c", simulate + SHOW_DEVICES]
     for part in options.parts:
         if part == "tests":
             plugin = ["-p", "simulated_device"] if options.simulated else []
-            shown = ["-v", "--tb=short", "-rs", "-p", "no:cacheprovider"]
+            shown = ["-v", "--tb=short", "-rs", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
             yield part, ["-m", "pytest", *plugin, "-m", "gpu", "-k", options.k, *shown]
         else:
             run = f"{simulate}import runpy; runpy.run_module('benchmarks', run_name='__main__')"
@@ -92,6 +92,7 @@ def main():
     site, deadline = options.kit.resolve() / "site", time.monotonic() + 60 * options.minutes
     paths = [site, ROOT, ROOT / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     versions = ", ".join(f"{library} {version_of(library)}" for library in LIBRARIES)
     title = "# Simulated device, not a GPU" if options.simulated else "# GPU report"
