@@ -47,7 +47,7 @@ class EarlyStopping(PerTrainer[Patience]):
     def pre_train_callback(self, trainer: Trainer) -> None:
         if not trainer.control.can_evaluate:
             raise ConfigError("EarlyStopping needs evaluations, but there is no eval_data.")
-        criterion = trainer.criterion(self.metric, self.greater_is_better)
+        criterion = trainer.metric_criterion(self.metric, self.greater_is_better)
         if self.greater_is_better is None and trainer.config.progress:
             trainer.report(f"For EarlyStopping, {criterion}.")
         self._stop_if_out_of_patience(trainer)
@@ -67,7 +67,7 @@ class EarlyStopping(PerTrainer[Patience]):
             return  # these weights have been counted
         if not is_the_loops:
             state._own_evaluation_at = trainer.global_step
-        criterion = trainer.criterion(self.metric, self.greater_is_better)
+        criterion = trainer.metric_criterion(self.metric, self.greater_is_better)
         score = criterion.score(metrics)
         if criterion.is_better(score, state.best, self.min_delta):
             state.best, state.bad_evaluations = score, 0
