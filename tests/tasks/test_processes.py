@@ -29,6 +29,7 @@ def test_two_processes_learn_what_one_does_and_tokenise_once():
     for job, loss, encodings in json.loads(Path("outcomes.json").read_text()):
         assert loss == pytest.approx(alone[job].log_history[-1]["eval_loss"], abs=1e-5), job
         assert encodings == 2  # of the training rows and of the held-out ones
+    assert alone["kto"].log_history[-1]["eval_kl"] > 0.01  # so the estimate has counted
     assert "loads the whole" not in output  # also with a head that the files lack
     for job, auto in [
         ("merged", transformers.AutoModelForCausalLM),
