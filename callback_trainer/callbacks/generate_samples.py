@@ -1,7 +1,7 @@
 """A log of what a language model says as it learns."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -56,9 +56,18 @@ class GenerateSamples:
     def _tokens(self, trainer: Trainer, prompt: str) -> list[int]:
         tokenizer, chat = trainer.tokenizer, self.chat
         if chat := getattr(trainer, "uses_chat", False) if chat is None else chat:
-            turn = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            text = _as_chat(tokenizer, prompt)
+            if text == _as_chat(
+                tokenizer, f"0{prompt}"
+            ):  # a template for images may read only parts
+                text = _as_chat(tokenizer, [{"type": "text", "text": prompt}])
+            prompt = text
         return list(tokenizer(prompt, add_special_tokens=not chat)["input_ids"])
+
+
+def _as_chat(tokenizer: Any, content: Any) -> str:
+    turn = [{"role": "user", "content": content}]
+    return str(tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
 
 
 def _append(file: Path, step: int, row: str) -> None:

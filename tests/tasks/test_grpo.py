@@ -15,7 +15,14 @@ import transformers
 from support import at_step, records, weights
 from tiny_lm import causal_lm, make_llama
 
-from callback_trainer import CheckpointError, ConfigError, LoRA, TrainingError, build_trainer
+from callback_trainer import (
+    CheckpointError,
+    ConfigError,
+    GenerateSamples,
+    LoRA,
+    TrainingError,
+    build_trainer,
+)
 from callback_trainer.lm import Completion, DataError
 
 ROWS = [{"prompt": f"{'so ' * (3 + n % 4)}{n}+{n}=", "sum": 2 * n} for n in range(7)]
@@ -277,6 +284,24 @@ def test_a_chat_that_ends_with_the_assistant_is_continued_and_none_loses_its_sys
     template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
     with pytest.raises(DataError, match="leaves out the system message"):
         grpo(base, rows=[{"prompt": turns[:2]}], chat_template=template)
+
+
+def test_a_template_that_reads_only_parts_gets_the_question(base):
+    template = "{% for m in messages %}Q: {% for part in m.content | selectattr('type') %}"
+    template += "{{ part.text }}{% endfor %}{% endfor %}{{ ' A:' if add_generation_prompt }}"
+    rows, samples = (
+        [{"prompt": [{"role": "user", "content": "Why?"}]}],
+        GenerateSamples(["Why?"], 8),
+    )
+    trainer = grpo(base, samples, rows=rows, chat_template=template, output_dir="run")
+    ids = trainer.train_dataloader.dataset[0]["input_ids"].tolist()
+    assert trainer.tokenizer.decode(ids) == "Q: Why? A:"
+    read = []
+    trainer.model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, x: read.extend(x[0].tolist())
+    )
+    trainer.save()
+    assert ids in read
 
 
 def test_stored_answers_are_not_dealt_out_to_other_batches(base):

@@ -82,10 +82,12 @@ class PromptEncoder:
         is_guarded = getattr(self._tokenizer, "sanitize_control_tokens", False)
         if is_guarded and template.tokens(turns) != self._ids(whole):
             raise ValueError("a message holds a control token, which would be taken apart")
-        reworded = [turns[0] | {"content": "0" + turns[0]["content"]}, *turns[1:]]
+        if template.render(_reworded(turns, len(turns) - 1)) == whole:
+            raise ValueError("it leaves out the last message")  # it may read only parts
         omitted = {
             "tools": template.leaves_out_tools(turns, whole),
-            "system": turns[0]["role"] == "system" and template.render(reworded) == whole,
+            "system": turns[0]["role"] == "system"
+            and template.render(_reworded(turns, 0)) == whole,
         }
         for part in (part for part in omitted if omitted[part] and part not in self._may_omit):
             raise DataError(
@@ -96,6 +98,12 @@ class PromptEncoder:
 
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _reworded(turns: list[Turn], index: int) -> list[Turn]:
+    """With other text in one turn. A template that writes the same for it leaves that turn out."""
+    changed = turns[index] | {"content": f"0{turns[index]['content']}"}
+    return [*turns[:index], changed, *turns[index + 1 :]]
 
 
 class PromptSet(Dataset[dict[str, Any]]):
