@@ -90,6 +90,7 @@ class Trainer(EvaluationMethods, FileMethods):
             callbacks=_all_callbacks(list(callbacks or ()), args),
         )
         self._follow_length()
+        self._scheduler_as_built = self.scheduler
         self._args_as_built = arguments.as_built(args)
         if self.rank == 0:
             self.run_folder.mkdir(parents=True, exist_ok=True)
@@ -106,23 +107,21 @@ class Trainer(EvaluationMethods, FileMethods):
         args, self._ignore_keys_in_training = self.args, ignore_keys_for_eval
         if trial is not None:
             raise ConfigError("There is no hyperparameter search. Build a trainer for each trial.")
-        if resume_from_checkpoint is not None and self.config.resume != resume_setting(
-            resume_from_checkpoint, self.run_folder
-        ):
+        wanted = resume_from_checkpoint
+        if wanted is not None and self.config.resume != resume_setting(wanted, self.run_folder):
             raise ConfigError(
                 f"The run began before it was given resume_from_checkpoint. Give it to "
                 f"{type(self).__name__}.train() under that name, or set it in `args`."
             )
         self._prepare_training()
-        start, step, samples = time.perf_counter(), self.global_step, self.state.samples_seen
+        start, first_step, seen = time.perf_counter(), self.global_step, self.state.samples_seen
         with noisy_embeddings(self.unwrapped_model, args.neftune_noise_alpha):
             super().train()
         seconds, bridge = time.perf_counter() - start, bridge_of(self)
         self.state.total_flos = self.get_callback(InputCounter).operations(self)
+        samples, steps = self.state.samples_seen - seen, self.global_step - first_step
         bridge.summary = {
-            **speed_of(
-                "train", seconds, self.state.samples_seen - samples, self.global_step - step
-            ),
+            **speed_of("train", seconds, samples, steps),
             "total_flos": self.state.total_flos,
             "train_loss": bridge.mean_loss(),
             "epoch": self.state.epoch,
@@ -284,9 +283,11 @@ class Trainer(EvaluationMethods, FileMethods):
             self.eval_dataloader = build.loader_for(self, self.eval_dataset, "eval")
         if name in ("train_dataset", "data_collator"):
             self.train_dataloader = build.loader_for(self, self.train_dataset, "train")
-            if not self.global_step:
-                self._follow_length()
-                self.scheduler = self.create_scheduler()
+        # transformers makes the schedule in train(), for the data and the optimizer of that time.
+        if name in ("train_dataset", "optimizer") and not self.global_step:
+            self._follow_length()
+            if self.scheduler is self._scheduler_as_built:
+                self.scheduler = self._scheduler_as_built = self.create_scheduler()
 
     def pop_callback(self, callback: Any) -> Any:
         """Remove one of transformers' callbacks, or the first of a class, and return it."""

@@ -127,6 +127,29 @@ def test_data_that_is_assigned_later_counts():
     assert [record["step"] for record in whole.state.log_history if "eval_loss" in record] == [9]
 
 
+def test_an_optimizer_and_a_scheduler_that_are_assigned_later_count():
+    def run(library, has_scheduler):
+        trainer = trainer_for(text, library, f"{library.__name__}-{has_scheduler}", max_steps=3)
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1)
+        if has_scheduler:
+            trainer.lr_scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.9)
+        trainer.train_dataset = trainer.train_dataset.select(range(8))
+        trainer.train()
+        return trainer
+
+    for has_scheduler in (False, True):
+        assert_same_weights(run(hf, has_scheduler), run(transformers, has_scheduler))
+
+
+def test_an_override_of_train_that_hides_the_checkpoint_is_refused():
+    class Own(hf.Trainer):
+        def train(self):
+            return super().train("elsewhere")
+
+    with pytest.raises(ConfigError, match="Give it to Own.train"):
+        trained(text, cls=Own)
+
+
 def test_it_is_one_of_our_trainers():
     events = []
 
