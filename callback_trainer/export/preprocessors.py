@@ -24,6 +24,10 @@ def save_preprocessors(folder: Path, tokenizer: Any, loader: Any, source: Source
             # A processor would prefer its old template to the one that the tokenizer has saved.
             if name != "chat_template.json" or not (folder / "chat_template.jinja").exists():
                 (folder / name).write_bytes(content)
+    # A processor that was built around the tokenizer may have other settings than the source's.
+    for each in filter(_is_preprocessor, _held_by(getattr(loader, "collate_fn", None))):
+        if tokenizer is not None and getattr(each, "tokenizer", None) is tokenizer:
+            each.save_pretrained(folder)
 
 
 def _used_by(loader: Any) -> list[Any]:
