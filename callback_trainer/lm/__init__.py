@@ -14,6 +14,7 @@ from .sampling.completion import Completion
 from .sampling.sampler import Sampler
 from .student import StudentConfig, StudentTrainer
 from .trainer import LMTrainer
+from .vision.trainer import VisionTrainer
 
 __all__ = [
     "IGNORED_LABEL",
@@ -30,5 +31,6 @@ __all__ = [
     "Sampler",
     "StudentConfig",
     "StudentTrainer",
+    "VisionTrainer",
     "pad_pairs",
 ]

@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from callback_trainer.lm import LMConfig, LMTrainer
+from callback_trainer.lm import LMConfig, VisionTrainer
 
 
 class CausalLMConfig(LMConfig):
     """The settings of `causal-lm`, which are those of `LMConfig`."""
 
 
-class CausalLMTrainer(LMTrainer):
-    """Fine-tunes a Hugging Face language model on text, completions or chats."""
+class CausalLMTrainer(VisionTrainer):
+    """Fine-tunes a Hugging Face language model on text, completions or chats, also with images."""
 
     name = "causal-lm"
     config: CausalLMConfig

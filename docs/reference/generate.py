@@ -23,6 +23,7 @@ PACKAGE = griffe.load("callback_trainer", search_paths=[HERE.parents[1]])
 TRAINERS = ["Trainer", "CausalLMTrainer", "DPOTrainer", "RewardTrainer", "GRPOTrainer"]
 TRAINERS += ["KTOTrainer", "DistillTrainer"]
 BASES = ["LMTrainer", "PairTrainer", "ReferenceTrainer", "RolloutTrainer", "StudentTrainer"]
+BASES += ["VisionTrainer"]
 OF_A_RUN = ["TrainerState", "Control", "Ending"]
 CONFIGS = [
     "TrainerConfig",

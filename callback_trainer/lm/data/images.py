@@ -5,6 +5,7 @@ import binascii
 import functools
 import hashlib
 import io
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -122,7 +123,7 @@ def _part_with_mark(part: Any, found: list[Any], where: str) -> Any:
 
 def as_images(value: Any, where: str, folder: Path = Path()) -> list[RowImage]:
     """From one image or a list of them. Paths are relative to `folder`."""
-    if isinstance(value, str) and value.lstrip().startswith('["'):
+    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):  # a list in a table's cell
         value = as_json(value, f"{where}: the images must be a list of paths")
     if is_blank(value):
         return []
