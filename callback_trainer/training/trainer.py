@@ -227,8 +227,6 @@ class Trainer(CallbackMixin):
         """A metric with its direction, by the trainer's rule. By default, `metric_for_best`."""
         return self._loop_parts.evaluator.best.criterion(metric, greater_is_better)
 
-    criterion = metric_criterion
-
     @callback_wrapper
     def predict(self, data: Any) -> Any:
         """The outputs of `predict_step` for all of `data`, joined in order, on every process."""

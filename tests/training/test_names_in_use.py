@@ -1,14 +1,15 @@
 """A subclass can change any key's default, and cannot take the trainer's names for other uses."""
 
 import pytest
+import torch
 from support import Linear, Weight, floats, linear
 
-from callback_trainer import CallbackError, TrainerConfig
+from callback_trainer import CallbackError, EarlyStopping, TrainerConfig
 
 
 @pytest.mark.parametrize("name", ["step", "predict", "compute_metrics", "load_weights"])
 def test_hiding_a_stage_is_refused(name):
-    with pytest.raises(CallbackError, match=f"hides the wrapped method {name}"):
+    with pytest.raises(CallbackError, EarlyStopping, match=f"hides the wrapped method {name}"):
         linear([1], cls=type("Hiding", (Linear,), {name: None}))
 
 
@@ -16,6 +17,19 @@ def test_hiding_a_stage_is_refused(name):
 def test_what_describes_the_run_cannot_be_assigned(name):
     with pytest.raises(AttributeError):
         setattr(linear([1]), name, 1)
+
+
+def test_everyday_attributes_stay_the_subclasss_own():
+    class Own(Linear):
+        def post_init_callback(self):
+            self.criterion, self.resume, self.seed, self.summary = torch.nn.MSELoss(), True, 1, {}
+
+        def train(self):
+            self.step(torch.ones(1))
+            return super().train()
+
+    trainer = linear([1], EarlyStopping(patience=1), cls=Own, eval_data=floats([1]), epochs=9)
+    assert trainer.train().epoch == 2
 
 
 def test_a_key_that_is_declared_again_changes_the_default():
