@@ -42,7 +42,8 @@ def test_what_each_process_writes(found, strategy):
 
     assert files("NaNGuard", "nan/*") == [f"step-3-rank-1-{n}.pt" for n in (1, 2, 3)]
     assert files("PrecisionChecker", "precision/*") == ["rank-0", "rank-1"]
-    assert files("Profile", "profile/*.txt") == [f"steps-2-3-rank-{n}.txt" for n in (0, 1)]
+    # A profile ends at its process's next batch, and rank 1 has none in update 4.
+    assert files("Profile", "profile/*.txt") == ["steps-2-3-rank-0.txt", "steps-2-4-rank-1.txt"]
     assert len(files("Track", "tensorboard/events.*")) == 1
 
 
