@@ -43,6 +43,8 @@ def script(library, tokenizer, data, options):
         intermediate_size=512,
         num_hidden_layers=2,
         num_attention_heads=2,
+        pad_token_id=tokenizer.pad_token_id,
+        eos_token_id=tokenizer.eos_token_id,
     )
     model = transformers.BertForSequenceClassification(config)
     arguments = transformers.TrainingArguments(

@@ -57,9 +57,10 @@ class LossMethods(Trainer):
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         if not self._has_own_loss:
-            # The loop measures only a loss that it knows to be the model's, and `loss` hides that.
-            if self._loop_parts.weigher.finding is None and self._has_labels(batch):
-                self._loop_parts.weigher.measure(self.unwrapped_model, batch)
+            # Since `loss` is overridden, the loop itself measures only rows of labels.
+            weigher = self._loop_parts.weigher
+            if weigher.finding is None and self._joins_batches and self._has_labels(batch):
+                weigher.measure(self.unwrapped_model, batch)
         elif isinstance(labels := batch.get("labels"), Tensor):
             return self._count_labels(self.on_host(labels))  # type: ignore[return-value]
         return super().batch_weight(batch)
@@ -82,6 +83,13 @@ class LossMethods(Trainer):
         if not isinstance(labels, Tensor):
             return None
         return ((labels[..., 1:] if self._shifts_labels else labels) != IGNORED_LABEL).sum()
+
+    @property
+    def _joins_batches(self) -> bool:
+        """Whether an update is made from several batches, so that it depends on their weights."""
+        config = self.config
+        in_window = config.gradient_accumulation_steps * self.data_size
+        return in_window > 1 or config.micro_batch_size is not None
 
     @property
     def _base_model(self) -> Any:

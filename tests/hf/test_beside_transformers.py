@@ -64,6 +64,17 @@ def test_accumulation_and_evaluation_equal_the_whole_batch(task):
     )
 
 
+def test_examples_without_a_label_do_not_count_under_accumulation():
+    def partly_labelled():
+        model, data, collator = text()
+        rows = [row | {"label": -100} if n % 5 in (1, 2) else row for n, row in enumerate(data)]
+        return model, rows, collator
+
+    ours = trained(partly_labelled, gradient_accumulation_steps=2)
+    whole = trained(partly_labelled, transformers, "theirs", per_device_train_batch_size=8)
+    assert_same_weights(ours, whole)
+
+
 def test_the_defaults_are_transformers_own():
     unset = ["learning_rate", "adam_epsilon", "num_train_epochs", "per_device_train_batch_size"]
     ours, theirs = both(causal, **dict.fromkeys(unset, ...))
