@@ -1,8 +1,9 @@
 """What the toolkit assumes of a language model, measured in a few passes of a few tokens."""
 
 import contextlib
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..randomness import preserved_randomness
 from .loss.hidden_states import head_can_be_called_apart, inner_model
 from .loss.layout import HostBatch
 from .loss.lean import FastPaths, LeanLoss
-from .loss.log_probs import OwnLoss, Traits, label_losses
+from .loss.log_probs import OwnLoss, Traits, flattened, label_losses, model_inputs
 from .loss.packed_attention import only_attends
 from .model import padding_token
 
@@ -152,6 +153,28 @@ def measure(model: Any, probe: Probe, lean: Callable[[FastPaths], LeanLoss] | No
     return traits
 
 
+def measure_on_batch(model: Any, probe: Probe, batch: Mapping[str, Any]) -> Traits:
+    """For a model that needs other inputs than the probe's, or longer ones. It gets no shortcut."""
+    real = copy.copy(probe)
+    real.inputs = flattened(model_inputs(model, batch))
+    real.labels = batch["labels"].flatten(0, -2).clone()
+    real.labels[:, 0] = IGNORED_LABEL
+    row, place = (real.labels != IGNORED_LABEL).nonzero()[-1].tolist()
+    changed = real.inputs["input_ids"].clone()
+    one, another = probe.inputs["input_ids"][0, :2]
+    changed[row, place] = another if changed[row, place] == one else one
+
+    def logits_before(ids: Tensor) -> Tensor:
+        with real.running(model):
+            output = model(**real.inputs | {"input_ids": ids}, use_cache=False)
+        return output.logits[row, -ids.shape[1] :][:place]  # type: ignore[no-any-return]
+
+    logits = logits_before(real.inputs["input_ids"])
+    if gap(logits, logits_before(changed)) > real.rounding(model, logits):
+        return Traits(sees_ahead=True)
+    return Traits(own_loss=_own_loss(model, real))
+
+
 def _packed(rows: Tensor, padding: int) -> Tensor:
     """Two sequences: the short row and the first, and then the second with padding."""
     first = torch.cat([rows[2, :_SHORT], rows[0]])
@@ -175,7 +198,8 @@ def _own_loss(model: Any, probe: Probe) -> OwnLoss:
     unlabelled = torch.full_like(probe.labels, IGNORED_LABEL)
     only_first = torch.cat([probe.inputs["input_ids"][:, :1], unlabelled[:, 1:]], 1)
     counts_first = not torch.isclose(run(only_first).loss, run(unlabelled).loss, equal_nan=True)
-    if not counts_first or output.logits.shape[1] != _LENGTH:  # prompt tuning does come before it
+    has_prefix = output.logits.shape[1] != probe.labels.shape[1]  # as under prompt tuning
+    if not counts_first or has_prefix:
         return "more"
     unshifted = nn.functional.cross_entropy(output.logits.flatten(0, 1), probe.labels.flatten())
     rounding = max(1e-5, 2 * torch.finfo(output.logits.dtype).eps)

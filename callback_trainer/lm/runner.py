@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..config.errors import ConfigError
+from ..data.batches import IGNORED_LABEL
 from .config import LMConfig
 from .loss.head_outputs import head_outputs
 from .loss.hidden_states import inner_model
@@ -15,7 +16,7 @@ from .loss.log_probs import Scorer, Traits
 from .loss.unpadding import CPU_PASS_COST, GPU_PASS_COST
 from .model import predicts_tokens
 from .noise import remove_noise
-from .probes import Probe, measure
+from .probes import Probe, measure, measure_on_batch
 
 
 class ModelRunner:
@@ -27,12 +28,12 @@ class ModelRunner:
         probe: Probe,
         sharded: bool,
         on_host: Callable[[Tensor], Tensor],
-        warn: Callable[[str], None],
     ) -> None:
-        self.probe, self._sharded, self._on_host, self._warn = probe, sharded, on_host, warn
+        self.probe, self._sharded, self._on_host = probe, sharded, on_host
         self._is_lean = config.lean_loss and not config.compile
         self._checkpointed = config.activation_checkpointing
-        self._traits: weakref.WeakKeyDictionary[nn.Module, Traits] = weakref.WeakKeyDictionary()
+        self._traits: weakref.WeakKeyDictionary[nn.Module, Traits | None]
+        self._traits = weakref.WeakKeyDictionary()
         self._noiseless: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def prepare(self, model: nn.Module, keeps_dropout: bool) -> None:
@@ -49,9 +50,13 @@ class ModelRunner:
             remove_noise(model, self.probe, run)
             self._noiseless.add(model)
 
-    def scorer(self, model: nn.Module, compiled: nn.Module | None = None) -> Scorer:
-        """`compiled` is called in place of the model that it wraps."""
-        traits = self._traits_of(model)
+    def scorer(
+        self, model: nn.Module, batch: Mapping[str, Any], compiled: nn.Module | None = None
+    ) -> Scorer:
+        """For scoring `batch`. `compiled` is called in place of the model that it wraps."""
+        if self._traits_of(model) is None and (batch["labels"][..., 1:] != IGNORED_LABEL).any():
+            self._traits[model] = measure_on_batch(model, self.probe, batch)
+        traits = self._traits[model] or Traits()
         if traits.sees_ahead:
             raise ConfigError(
                 f"{type(inner_model(model)).__name__} sees the tokens that it is to predict: "
@@ -62,7 +67,7 @@ class ModelRunner:
         return Scorer(called, traits, self._lean(model, traits.paths), self._on_host)
 
     def takes_one_pass(self, model: nn.Module) -> bool:
-        return self._lean(model, self._traits_of(model).paths).takes_one_pass
+        return self._lean(model, (self._traits_of(model) or Traits()).paths).takes_one_pass
 
     def head_outputs(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         cost = CPU_PASS_COST if self.probe.device.type == "cpu" else GPU_PASS_COST
@@ -72,21 +77,17 @@ class ModelRunner:
     def _lean(self, model: nn.Module, paths: FastPaths) -> LeanLoss:
         return LeanLoss(model, paths, self.probe.device, self._sharded, self._checkpointed)
 
-    def _traits_of(self, model: nn.Module) -> Traits:
+    def _traits_of(self, model: nn.Module) -> Traits | None:
+        """`None` while a model that cannot run on the probe waits for its first batch."""
         if model not in self._traits:
             self._traits[model] = self._measure(model)
         return self._traits[model]
 
-    def _measure(self, model: nn.Module) -> Traits:
+    def _measure(self, model: nn.Module) -> Traits | None:
         lean = (lambda paths: self._lean(model, paths)) if self._is_lean else None
         try:
             return measure(model, self.probe, lean)
-        except Exception as error:  # a model may need other inputs, or longer ones
+        except Exception:  # a model may need other inputs, or longer ones
             if self._sharded:  # the pass that failed has left FSDP in the middle of its work
                 raise
-            cause = str(error).strip().partition("\n")[0]
-            self._warn(
-                f"The model cannot be run on a few tokens alone ({type(error).__name__}: {cause}), "
-                "so it computes its own loss, and nothing has checked that."
-            )
-            return Traits()
+            return None

@@ -75,6 +75,6 @@ class StudentTrainer(LMTrainer):
         """
         if not temperature > 0:
             raise ConfigError(f"A temperature must be above 0, not {temperature}.")
-        student = self._runner.scorer(self.unwrapped_model, compiled=self.model)
-        teacher = self._runner.scorer(self.teacher)
+        student = self._runner.scorer(self.unwrapped_model, batch, compiled=self.model)
+        teacher = self._runner.scorer(self.teacher, batch)
         return kl_divergences(student, teacher, batch, reverse, temperature, self.model_is_sharded)

@@ -259,8 +259,7 @@ class LMTrainer(Trainer):
     def _runner(self) -> ModelRunner:
         datasets = self.__prepared().samples()
         probe = Probe.from_data(datasets, self.tokenizer, self.device, self.config.mixed_precision)
-        warn = functools.partial(self.report, level="WARNING")
-        return ModelRunner(self.config, probe, self.model_is_sharded, self.on_host, warn)
+        return ModelRunner(self.config, probe, self.model_is_sharded, self.on_host)
 
     # What a loss is made of
 
@@ -279,7 +278,7 @@ class LMTrainer(Trainer):
         """
         if not temperature > 0:
             raise ConfigError(f"A temperature must be above 0, not {temperature}.")
-        found = self.__scorer(model).log_probabilities(batch, temperature)
+        found = self.__scorer(model, batch).log_probabilities(batch, temperature)
         return found if per_token else found.sum(-1)
 
     def next_token_loss(self, batch: Mapping[str, Any]) -> Tensor:
@@ -288,7 +287,7 @@ class LMTrainer(Trainer):
         If it adds something, such as a router's loss, `cross_entropy` is recorded too.
         """
         inputs = {key: value for key, value in batch.items() if key not in self.carried_columns}
-        loss, cross_entropy = self.__scorer(None).loss(inputs)
+        loss, cross_entropy = self.__scorer(None, batch).loss(inputs)
         if cross_entropy is not None:
             self.record("cross_entropy", cross_entropy)
         return loss
@@ -329,10 +328,10 @@ class LMTrainer(Trainer):
         """Whether `log_probabilities` and `next_token_loss` call a sharded `model` just once."""
         return self._runner.takes_one_pass(self.unwrapped_model)
 
-    def __scorer(self, model: nn.Module | None) -> Scorer:
+    def __scorer(self, model: nn.Module | None, batch: Mapping[str, Any]) -> Scorer:
         if model is None or model is self.model:
-            return self._runner.scorer(self.unwrapped_model, compiled=self.model)
-        return self._runner.scorer(model)
+            return self._runner.scorer(self.unwrapped_model, batch, compiled=self.model)
+        return self._runner.scorer(model, batch)
 
     def loss(self, batch: Any) -> Tensor:
         raise ConfigError(

@@ -55,6 +55,31 @@ def test_a_model_that_sees_later_tokens_is_refused(tiny, precision, spread):
         causal_lm(tiny, ROWS, given={"model": model}, mixed_precision=precision).train()
 
 
+def needing_an_input(tiny, model):
+    """A trainer whose model cannot run on tokens alone."""
+    forward = model.forward
+
+    def with_task(task, input_ids, attention_mask=None, labels=None, use_cache=None):
+        return forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
+
+    model.forward = with_task
+    trainer = causal_lm(tiny, ROWS, given={"model": model})
+    trainer.add_callback("pre-step", lambda trainer, batch: batch | {"task": 0})
+    return trainer, forward
+
+
+def test_a_model_that_needs_other_inputs_is_measured_on_its_first_batch(tiny):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+    unshifted = random_model("bart", dropout=0.0, init_std=0.2, **sizes)
+    trainer, forward = needing_an_input(tiny, unshifted)
+    expected = expected_loss(trainer, forward)
+    assert first_loss(trainer) == pytest.approx(expected, rel=1e-5)
+
+    trainer, _ = needing_an_input(tiny, random_model("bert", initializer_range=0.2))
+    with pytest.raises(ConfigError, match="sees the tokens that it is to predict"):
+        trainer.train()
+
+
 @pytest.mark.parametrize("settings", [{}, PACKED])
 def test_perplexity_is_that_of_the_tokens_alone(tiny, settings):
     router = {"output_router_logits": True, "router_aux_loss_coef": 0.1, "num_local_experts": 2}
