@@ -99,7 +99,9 @@ def test_a_sampler_with_its_own_state_goes_back_within_any_epoch():
         return [record["loss"] for record in trainer.train().log_history]
 
     assert run("back", once("post-log", 6, back_to(2))) == run("whole")
-    assert run("far", once("post-log", 10, back_to(2)))[:5] == run("whole")[:5]
+    # The checkpoint holds its own epoch's order. For those after it, the sampler draws again.
+    far, whole = run("far", once("post-log", 10, back_to(2))), run("whole")
+    assert far[:4] == whole[:4] and len(far) == len(whole)
 
 
 @pytest.mark.parametrize("event", ["pre-step", "post-backward", "pre-optimizer-step"])
