@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from .._compat.torch_optim import version_of
 from ..tensors import map_tensors
 
 IGNORED_LABEL = -100
@@ -56,12 +57,12 @@ class Mover:
         source = item.float() if lacks_dtype else item
         moved = to_device(source, self._device) if pin else source.to(self._device)
         if not moved.is_inference():  # those keep no count of their changes
-            self._originals[id(moved)] = moved, moved._version, item
+            self._originals[id(moved)] = moved, version_of(moved), item
         return moved
 
     def on_host(self, tensor: Tensor) -> Tensor:
         _, version, original = self._originals.get(id(tensor), (None, None, tensor))
-        return original if version is not None and version == tensor._version else tensor.cpu()
+        return original if version is not None and version == version_of(tensor) else tensor.cpu()
 
 
 def quick_collate(samples: Any) -> Any:

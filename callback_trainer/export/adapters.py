@@ -64,12 +64,12 @@ class AdapterWriter:
         )
 
     def write(
-        self, folder: Path, source: Source, dtype: torch.dtype | None, is_trial: bool = False
+        self, folder: Path, source: Source, dtype: torch.dtype | None, dry_run: bool = False
     ) -> None:
         """Every rank must call this. A trial does not look for changes to the base."""
         state = dense_tensors(model_state(self._model))
         saved = self._saved_by_peft(state, "auto")
-        extra = [] if is_trial else self._not_in_base(state, saved)
+        extra = [] if dry_run else self._not_in_base(state, saved)
         wanted = {*saved, *extra}
         weights = {
             name: self._whole(value, dtype) if name in wanted else hollow(value)

@@ -52,7 +52,7 @@ class Exporter:
         def trial() -> None:
             try:
                 with tempfile.TemporaryDirectory() as folder, preserved_randomness():
-                    self._fill(Path(folder), tokenizer, loader, dtype, is_trial=True)
+                    self._fill(Path(folder), tokenizer, loader, dtype, dry_run=True)
             except UserError:
                 raise
             except Exception as error:
@@ -75,7 +75,7 @@ class Exporter:
 
         def fill(folder: Path) -> list[Path]:
             try:
-                self._fill(folder, tokenizer, loader, dtype, is_trial=False)
+                self._fill(folder, tokenizer, loader, dtype, dry_run=False)
             except SafetensorError as error:
                 raise as_os_error(error, folder) from None
             written = folder.rglob("*") if self._ranks.is_main else ()
@@ -84,15 +84,15 @@ class Exporter:
         write_folder(destination, label, fill, self._ranks)
 
     def _fill(
-        self, folder: Path, tokenizer: Any, loader: Any, dtype_name: str | None, is_trial: bool
+        self, folder: Path, tokenizer: Any, loader: Any, dtype_name: str | None, dry_run: bool
     ) -> None:
         dtype = getattr(torch, dtype_name) if dtype_name else None
         merge = self._merges()
         if self._adapters and not merge:
             self._adapters.check()
-            self._adapters.write(folder, self._source, dtype, is_trial)
+            self._adapters.write(folder, self._source, dtype, dry_run)
         else:
-            self._write_plain(PlainModel(self._model, merge, dtype, self._ranks), folder, is_trial)
+            self._write_plain(PlainModel(self._model, merge, dtype, self._ranks), folder, dry_run)
         if self._ranks.is_main:
             _save_generation_config(base_model(self._model), folder)
             save_preprocessors(folder, tokenizer, loader, self._source)
@@ -115,8 +115,8 @@ class Exporter:
             )
         return bool(self._merge or missed)
 
-    def _write_plain(self, model: PlainModel, folder: Path, is_trial: bool) -> None:
-        if not is_trial:
+    def _write_plain(self, model: PlainModel, folder: Path, dry_run: bool) -> None:
+        if not dry_run:
             model.settle_ties()
         for name in model.state:
             dtype_code(model.outline(name).dtype)  # refuses one that safetensors lacks
@@ -131,16 +131,16 @@ class Exporter:
         within = self._source.weights if self._source.has_other_parts else None
         if within is not None or _needs_work(model):
             files = WeightFiles(model, within)
-            if not is_trial:
+            if not dry_run:
                 files.write(folder, self._ranks)
             if save and self._ranks.is_main:
                 self._save_configs(model, folder)
         elif self._ranks.is_main and save:
             # Weights that share memory without being declared as tied would be refused.
-            names = [] if is_trial else model.state.keys() - left_out(model)
+            names = [] if dry_run else model.state.keys() - left_out(model)
             weights = {name: value for name, value in model.state.items() if name in names}
             save(folder, state_dict=separate_on_host(weights))
-        elif self._ranks.is_main and not is_trial:
+        elif self._ranks.is_main and not dry_run:
             write_safetensors(model.state, folder / "model.safetensors")
 
     def _call_own_save(self, model: PlainModel, folder: Path) -> None:

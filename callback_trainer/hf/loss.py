@@ -59,7 +59,7 @@ class LossMethods(Trainer):
         if not self._has_own_loss:
             # Since `loss` is overridden, the loop itself measures only rows of labels.
             weigher = self._loop_parts.weigher
-            if weigher.finding is None and self._joins_batches and self._has_labels(batch):
+            if weigher.fit is None and self._joins_batches and self._has_labels(batch):
                 weigher.measure(self.unwrapped_model, batch)
         elif isinstance(labels := batch.get("labels"), Tensor):
             return self._count_labels(self.on_host(labels))  # type: ignore[return-value]

@@ -26,7 +26,7 @@ class Activity:
     stack: str
 
 
-class Sampler:
+class ActivityMonitor:
     """Progress is a change in `counters`, in stage or in layer, or much reading and writing.
 
     A moving stack alone is none, since a loop that polls forever has that too.

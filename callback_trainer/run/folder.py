@@ -12,7 +12,7 @@ from ..config.errors import ConfigError
 from ..config.run_files import LOG
 from ..distributed.comm import OutOfStep, Ranks
 from ..distributed.groups import set_timeout
-from .activity import Sampler
+from .activity import ActivityMonitor
 from .checkpoints import Warn, candidates_for, choose_checkpoint
 from .console import Console
 from .failures import Failure, FailureRelay, describe, redacted
@@ -100,7 +100,7 @@ class RunFolder:
     # Failures
 
     def watched_for_stalls(
-        self, sampler: Sampler, stall_minutes: float | None, timeout_minutes: float
+        self, monitor: ActivityMonitor, stall_minutes: float | None, timeout_minutes: float
     ) -> contextlib.AbstractContextManager[None]:
         ranks = self._ranks
         if ranks.size > 1:
@@ -111,7 +111,7 @@ class RunFolder:
         watch = StallWatch(
             self._path, ranks.rank, ranks.size, *limits, self._console.say, self._relay.first
         )
-        return watch.watching(sampler)
+        return watch.watching(monitor)
 
     def peer_has_failed(self) -> bool:
         if self._ranks.size == 1 or time.monotonic() < self._next_look:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..config.run_files import STALL, replace_text
-from .activity import Activity, Sampler
+from .activity import Activity, ActivityMonitor
 from .failures import Failure
 
 _LONGEST_POLL_SECONDS = 30.0
@@ -51,15 +51,15 @@ class StallWatch:
         self._has_given_up = False
 
     @contextlib.contextmanager
-    def watching(self, sampler: Sampler) -> Iterator[None]:
+    def watching(self, monitor: ActivityMonitor) -> Iterator[None]:
         done = threading.Event()
 
         def watch() -> None:
             # Time is counted in polls, so that a suspended job does not wake up to a timeout.
             while not done.wait(self._poll):
                 with contextlib.suppress(OSError):  # the folder may be full or gone
-                    self._review(sampler.sample(self._poll))
-                sampler.count_bytes_from_here()
+                    self._review(monitor.sample(self._poll))
+                monitor.count_bytes_from_here()
 
         thread = threading.Thread(target=watch, name="callback-trainer-stalls", daemon=True)
         thread.start()

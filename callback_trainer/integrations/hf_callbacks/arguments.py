@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import torch
-import transformers
-from accelerate import PartialState
-
+from ..._compat.training_arguments import arguments_on
 from ...training.trainer import Trainer
 
 
@@ -21,7 +18,7 @@ def training_arguments(trainer: Trainer) -> Any:
         intervals[f"{name}_strategy"] = {None: "no", "epoch": "epoch"}.get(every, "steps")  # type: ignore[arg-type]
         if isinstance(every, int):
             intervals[f"{name}_steps"] = every
-    arguments = _arguments_on(
+    arguments = arguments_on(
         trainer.device,
         output_dir=str(trainer.run_folder),
         per_device_train_batch_size=config.batch_size,
@@ -51,14 +48,4 @@ def training_arguments(trainer: Trainer) -> Any:
     arguments.bf16, arguments.fp16 = (config.mixed_precision == name for name in ("bf16", "fp16"))
     arguments.load_best_model_at_end = config.load_best_at_end
     arguments.evaluation_strategy = arguments.eval_strategy  # its name in older callbacks
-    return arguments
-
-
-def _arguments_on(device: torch.device, **settings: Any) -> Any:
-    """Left to itself, the class makes the first GPU current, and counts every GPU as its own."""
-    arguments = transformers.TrainingArguments.__new__(transformers.TrainingArguments)
-    vars(arguments)["_setup_devices"] = device  # a cached property
-    arguments.distributed_state = PartialState()
-    arguments._n_gpu = int(device.type != "cpu")
-    arguments.__init__(**settings)
     return arguments

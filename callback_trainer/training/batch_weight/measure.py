@@ -14,7 +14,7 @@ from ...randomness import seed_everything
 from ...tensors import map_tensors
 from ..splitting import split_rows
 from .count import EXAMPLES, Count
-from .passes import Criterion, CrossEntropies
+from .passes import CrossEntropies, Denominator
 
 Batch = Mapping[str, Any]
 _SEEDS = 8
@@ -22,7 +22,7 @@ _SEEDS = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class BestFit:
     """The count that fits a loss best, and what speaks against it."""
 
     count: Count
@@ -70,24 +70,24 @@ class Measurement:
         except TrainingError:
             self._parts, self._examples = [batch], examples
 
-    def find(self) -> Finding:
-        with CrossEntropies() as criteria:
+    def find(self) -> BestFit:
+        with CrossEntropies() as denominators:
             self._loss(map_tensors(_copied, self._parts[0]))
         try:
             self._loss(self._joined(self._parts[0], self._parts[0]))
         except (RuntimeError, ValueError, IndexError):
             self._repeats_all = False  # a tensor without a row for each example is shared by all
-        finding = Finding(EXAMPLES)
-        for count, has_classes in self._candidates(criteria.seen):
+        fit = BestFit(EXAMPLES)
+        for count, has_classes in self._candidates(denominators.seen):
             if found := self._try(count, has_classes):
-                finding = found
+                fit = found
                 break
-        doubt = finding.doubt or self._doubt_about_size() or self._doubt_about_rows(finding.count)
-        return Finding(finding.count, doubt)
+        doubt = fit.doubt or self._doubt_about_size() or self._doubt_about_rows(fit.count)
+        return BestFit(fit.count, doubt)
 
     # Which tensor counts
 
-    def _candidates(self, criteria: list[Criterion]) -> Iterator[tuple[Count, bool]]:
+    def _candidates(self, denominators: list[Denominator]) -> Iterator[tuple[Count, bool]]:
         """Each with whether its entries are the classes of a cross entropy.
 
         Only values that the model is known to take are written, as a wrong index breaks a GPU.
@@ -95,11 +95,11 @@ class Measurement:
         tensors = {k: v for k, v in self._batch.items() if isinstance(v, Tensor) and v.dim()}
         integers = {k: v for k, v in tensors.items() if v.dtype in (torch.int64, torch.int32)}
         labels = [key for key in integers if "label" in key or "target" in key]
-        for ignored, class_weights in dict.fromkeys(criteria):
+        for ignored, class_weights in dict.fromkeys(denominators):
             holding = [key for key, values in integers.items() if _is_padded(values, ignored)]
             for key in dict.fromkeys(labels + holding):
                 yield Count(key, ignored, tensors[key].dim(), class_weights=class_weights), True
-        if self._ignores_by_convention and "labels" in labels and not criteria:
+        if self._ignores_by_convention and "labels" in labels and not denominators:
             yield Count("labels", IGNORED_LABEL, tensors["labels"].dim()), False
         for key, values in tensors.items():
             if not values.numel() or values.is_complex() or values.layout is not torch.strided:
@@ -111,7 +111,7 @@ class Measurement:
             elif values.is_signed() and (values == IGNORED_LABEL).any():
                 yield Count(key, IGNORED_LABEL, values.dim()), False
 
-    def _try(self, count: Count, has_classes: bool) -> Finding | None:
+    def _try(self, count: Count, has_classes: bool) -> BestFit | None:
         """`None` if ignoring some of these entries does not change what a batch weighs."""
         key = str(count.key)
         part = max(self._parts, key=lambda each: count.of(each, self._examples))
@@ -141,10 +141,10 @@ class Measurement:
         best, by_examples = min(errors, key=errors.__getitem__), losses.error(1, 1)
         is_better = by_examples > losses.rounding and errors[best] < 0.2 * by_examples
         if is_better and errors[best] <= losses.tolerance:
-            return Finding(best)
+            return BestFit(best)
         if by_examples <= losses.tolerance:
             return None
-        return Finding(EXAMPLES, f"it is a mean neither over examples nor over {count}")
+        return BestFit(EXAMPLES, f"it is a mean neither over examples nor over {count}")
 
     # Whether the count holds for the batch as it is
 

@@ -45,7 +45,7 @@ def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
-class Criterion(NamedTuple):
+class Denominator(NamedTuple):
     """The arguments of a cross entropy that decide what its mean divides by."""
 
     ignore_index: int
@@ -61,7 +61,7 @@ class CrossEntropies(TorchFunctionMode):
 
     def __init__(self, penalised: int | None = None) -> None:
         super().__init__()
-        self.seen: list[Criterion] = []
+        self.seen: list[Denominator] = []
         self._penalised = penalised
 
     def __torch_function__(
@@ -75,7 +75,7 @@ class CrossEntropies(TorchFunctionMode):
         if func in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
             weights = kwargs["weight"] if kwargs["reduction"] == "mean" else None
             weights = None if weights is None else tuple(weights.tolist())
-            self.seen.append(Criterion(kwargs["ignore_index"], weights))
+            self.seen.append(Denominator(kwargs["ignore_index"], weights))
             args = (self._with_penalty(args[0]), *args[1:])
         return func(*args, **kwargs)
 

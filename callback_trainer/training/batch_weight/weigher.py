@@ -12,7 +12,7 @@ from ...errors import TrainingError
 from ...optimization.precision import Precision
 from ..defaults import model_loss
 from .count import EXAMPLES, Count
-from .measure import Finding, Measurement
+from .measure import BestFit, Measurement
 from .passes import leaving_no_trace
 
 _REMEDY = (
@@ -33,14 +33,14 @@ class Weigher:
             ranks,
             device,
         )
-        self.finding: Finding | None = None
+        self.fit: BestFit | None = None
         self._has_agreed = ranks.size == 1
 
     def weigh(self, batch: Any) -> float:
         examples = self._fetcher.examples_in(batch)
-        if self.finding is None or not isinstance(batch, Mapping):
+        if self.fit is None or not isinstance(batch, Mapping):
             return examples
-        return self.finding.count.of(batch, examples, self._fetcher.mover.on_host)
+        return self.fit.count.of(batch, examples, self._fetcher.mover.on_host)
 
     def measure(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
         follows_transformers = any(hasattr(each, "save_pretrained") for each in model.modules())
@@ -48,7 +48,7 @@ class Weigher:
             for module in model.modules():
                 module.training = False  # not eval(), in which a module may change its weights
             try:
-                self.finding = Measurement(
+                self.fit = Measurement(
                     lambda part: self._loss(model, part),
                     batch,
                     self._fetcher.examples_in(batch),
@@ -56,20 +56,20 @@ class Weigher:
                 ).find()
             except Exception as error:  # the user's model, on batches that it has never seen
                 doubt = f"in eval mode, a few examples gave {type(error).__name__}: {error}"
-                self.finding = Finding(EXAMPLES, doubt.rstrip("."))
+                self.fit = BestFit(EXAMPLES, doubt.rstrip("."))
 
     def _loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         with self._precision.autocast(enabled=self._precision.dtype is not None):
             return model_loss(model, batch)
 
     def refuse(self, model: nn.Module, batch: Mapping[str, Any], joined_by: str) -> None:
-        """For a finding with a doubt. If the model fails on the batch as it is, that is raised."""
-        assert self.finding is not None
+        """For a fit with a doubt. If the model fails on the batch as it is, that is raised."""
+        assert self.fit is not None
         with leaving_no_trace(model, self._device):
             self._loss(model, batch)
         raise TrainingError(
             f"The losses of several batches are averaged {joined_by}, but no weight was found "
-            f"that gives the model's loss on all of them together: {self.finding.doubt}. {_REMEDY}"
+            f"that gives the model's loss on all of them together: {self.fit.doubt}. {_REMEDY}"
         )
 
     def agree(self) -> None:
@@ -77,16 +77,16 @@ class Weigher:
         if self._has_agreed:
             return
         self._has_agreed = True
-        findings = [each for each in self._ranks.gather("batch weights", self.finding) if each]
-        if len(counts := {each.count for each in findings}) > 1:
+        fits = [each for each in self._ranks.gather("batch weights", self.fit) if each]
+        if len(counts := {each.count for each in fits}) > 1:
             found = " and over ".join(sorted(map(str, counts)))
             raise TrainingError(f"The processes find the loss to be a mean over {found}. {_REMEDY}")
-        self.finding = next((each for each in findings if each.doubt), next(iter(findings), None))
+        self.fit = next((each for each in fits if each.doubt), next(iter(fits), None))
 
     def state_dict(self) -> dict[str, Any] | None:
         """A doubt is not kept, since the user may mend the loss before the run goes on."""
-        return self.finding.count._asdict() if self.finding and not self.finding.doubt else None
+        return self.fit.count._asdict() if self.fit and not self.fit.doubt else None
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if state is not None:
-            self.finding = Finding(Count(**state))
+            self.fit = BestFit(Count(**state))

@@ -14,7 +14,7 @@ from ...config.run_files import CONFIG, METRICS
 from ...distributed.comm import OutOfStep
 from ...errors import Diverged, TrainingError
 from ...metrics.media_files import set_aside_later_media
-from ...run.activity import Sampler
+from ...run.activity import ActivityMonitor
 from ...run.checkpoints import set_aside_later_saves
 from ...run.folder import RunFolder
 from ...run.result_file import Standing
@@ -293,7 +293,9 @@ class Run:
             return parts.state.global_step, parts.state.samples_seen, parts.fetcher.latest
 
         return self.folder.watched_for_stalls(
-            Sampler(counters, [stage.method for stage in stages], has_peers=parts.ranks.size > 1),
+            ActivityMonitor(
+                counters, [stage.method for stage in stages], has_peers=parts.ranks.size > 1
+            ),
             parts.config.stall_minutes,
             parts.config.timeout_minutes,
         )

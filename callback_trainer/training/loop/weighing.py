@@ -15,9 +15,9 @@ def default_weight(trainer: Stages, batch: Any) -> float:
     if not isinstance(batch, MAPPINGS):
         return parts.fetcher.examples_in(batch)
     # A loss of the user's on rows of labels usually divides by what the model's own does.
-    if weigher.finding is None and (_uses_own_loss(trainer) or _has_rows_of_labels(batch)):
+    if weigher.fit is None and (_uses_own_loss(trainer) or _has_rows_of_labels(batch)):
         weigher.measure(parts.model.unwrapped, batch)
-    if weigher.finding and weigher.finding.doubt and _uses_own_loss(trainer):
+    if weigher.fit and weigher.fit.doubt and _uses_own_loss(trainer):
         is_overridden = "batch_weight" in overrides_of(trainer).stages
         if not is_overridden and (joined_by := _what_joins_batches(parts, trainer.training)):
             weigher.refuse(parts.model.unwrapped, batch, joined_by)
