@@ -94,8 +94,11 @@ def model_difference(then: Description, now: Description) -> str | None:
             return f"was loaded from {now['name']}, which has other weights by now"
         return f"was loaded from {then['name']}, and is now loaded from {now['name']}"
     before, after = then["modules"], now["modules"]
-    changes = [f"no longer has {path}" for path in before if path not in after]
-    changes += [f"had no {path}" for path in after if path not in before]
+    changes = []
+    if gone := [f"{path} ({before[path]['class']})" for path in before if path not in after]:
+        changes.append(f"no longer has {first_few(gone)}")
+    if added := [f"{path} ({after[path]['class']})" for path in after if path not in before]:
+        changes.append(f"had no {first_few(added)}")
     for path in filter(after.__contains__, before):
         for key, old in before[path].items():
             # A setting that only one side has may come from another version of a library.

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..config.credentials import redact
 from ..core.errors import UserError, suggest
+from ..errors import Diverged
 
 _COMMANDS = {
     "demo": ("train:demo", "train a small language model in about a minute, with no download"),
@@ -106,8 +106,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         return int(command(arguments) or 0)
     except UserError as error:
+        from ..config.credentials import redact  # it loads pydantic, which --help does without
+
         notes = "".join(f"\n  {note}" for note in getattr(error, "__notes__", ()))
         sys.stderr.write(redact(f"Error: {error}{notes}\n"))
-        return 2
+        return 1 if isinstance(error, Diverged) else 2
     except KeyboardInterrupt:
         return 130

@@ -163,7 +163,8 @@ def commands():
     yield "# Commands"
     yield (
         "`callback-trainer` is also `python -m callback_trainer`. A mistake gets a short message "
-        "and exit code 2. [Config and recipes](../config.md) explains `RECIPE` and `key=value`."
+        "and exit code 2, and a run that diverges gets 1. "
+        "[Config and recipes](../config.md) explains `RECIPE` and `key=value`."
     )
     for name, parser in subparsers.choices.items():
         actions = [action for action in parser._actions if action.dest != "help"]

@@ -68,7 +68,7 @@ def test_another_model_is_refused_before_anything_changes():
     other = regression(model=nn.Sequential(nn.Linear(4, 1)), output_dir="run", epochs=2)
     with pytest.raises(
         CheckpointError,
-        match=r"step-3 is a checkpoint of another model.*0.weight has shape \(8, 4\)",
+        match=r"step-3 is a checkpoint of another run.*had out_features 8 in 0, and has 1",
     ):
         other.train()
     assert (other.global_step, result("run")["status"]) == (0, "finished")
@@ -134,6 +134,7 @@ OPERATIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [Killed(), OSError(errno.EIO, "Input/output error")], ids=["kill", "error"]
 )

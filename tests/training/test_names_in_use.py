@@ -9,7 +9,7 @@ from callback_trainer import CallbackError, EarlyStopping, TrainerConfig
 
 @pytest.mark.parametrize("name", ["step", "predict", "compute_metrics", "load_weights"])
 def test_hiding_a_stage_is_refused(name):
-    with pytest.raises(CallbackError, EarlyStopping, match=f"hides the wrapped method {name}"):
+    with pytest.raises(CallbackError, match=f"hides the wrapped method {name}"):
         linear([1], cls=type("Hiding", (Linear,), {name: None}))
 
 
