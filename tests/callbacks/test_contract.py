@@ -24,6 +24,7 @@ def found(tmp_path_factory, tiny):
     return results
 
 
+@pytest.mark.slow
 @every_built_in
 @pytest.mark.parametrize(("size", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
 def test_a_resumed_run_with_a_used_object_equals_a_whole_one(found, name, size, strategy):
@@ -32,6 +33,7 @@ def test_a_resumed_run_with_a_used_object_equals_a_whole_one(found, name, size, 
     assert len({rank["weights"] for rank in ranks}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_what_each_process_writes(found, strategy):
     def files(name, pattern):

@@ -81,6 +81,7 @@ def test_a_run_that_began_with_a_frozen_head_goes_on_so(capsys):
     assert "stay frozen" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.parametrize(("tied", "spare_rows"), [(True, 0), (False, 0), (True, 6), (False, 6)])
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # the tied twin of a weight

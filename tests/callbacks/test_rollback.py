@@ -54,6 +54,7 @@ def rollbacks(run="run"):
     return [json.loads(line) for line in Path(run, "rollbacks.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", [1e4, math.nan])
 @pytest.mark.parametrize(
     ("settings", "first", "end"),

@@ -18,6 +18,7 @@ from callback_trainer.cli.main import main
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_the_demo_beats_the_bigram_model_with_its_callbacks_at_work(capsys):
     assert (
         main(
@@ -52,6 +53,7 @@ def test_the_mixin_example():
     )
 
 
+@pytest.mark.slow
 def test_the_digits_example():
     assert float(re.search(r"held-out accuracy: (\S+)%", python(EXAMPLES / "digits.py"))[1]) >= 96
 
@@ -110,6 +112,7 @@ def screen_of(raw):
     return [line.strip() for line in lines if line.strip()]
 
 
+@pytest.mark.slow
 def test_on_a_terminal_the_bar_shares_the_screen_with_anyones_lines():
     program = """
 import time

@@ -217,12 +217,14 @@ def scenarios(draw):
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 
 
+@pytest.mark.slow
 @settings(SEEDED, max_examples=400)
 @given(scenarios(), st.booleans())
 def test_calls_match_the_model(scenario, parents_first):
     compare_with_model("plain", scenario, parents_first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["coroutine", "generator", "async generator"])
 @settings(SEEDED, max_examples=100)
 @given(scenarios(), st.booleans())

@@ -141,6 +141,7 @@ def test_callbacks_fire_and_survive_a_copy(cls, clone):
     assert (thing.apply(1), other.apply(1)) == (60, 90)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", CLASSES)
 def test_a_callback_may_refer_back_to_its_owner(cls):
     thing = cls(factor=3)

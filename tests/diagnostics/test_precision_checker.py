@@ -76,6 +76,7 @@ def plant(direction, name):
     return "pre-step", change
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["blocks.1.mlp.0", "blocks.0.attention_norm"])
 @pytest.mark.parametrize(
     ("direction", "slot"), [("forward", "output"), ("backward", "grad_input.0")]
@@ -95,6 +96,7 @@ def test_a_planted_change_is_the_first_difference(capsys, options, method, direc
     assert f"by {method}" in printed and "typo_rate: 0.01 against 0.010001" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("level", [1, 2])
 def test_identical_runs_agree_and_training_is_unchanged(level, precision, capsys):

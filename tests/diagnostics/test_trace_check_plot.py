@@ -139,6 +139,7 @@ class Uploader:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("callbacks", "code", "expected"),
     [

@@ -52,6 +52,7 @@ def test_sft_then_dpo_then_generate_takes_two_recipes():
     assert torch.equal(*said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("callbacks", "trained", "is_adapters"),
     [([LoRA()], "lora_", True), ([LoRA(rank=2)], "lora_", False), ([], "", False)],

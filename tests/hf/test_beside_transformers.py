@@ -32,6 +32,7 @@ def assert_same_arrays(ours, theirs):
     np.testing.assert_allclose(ours, theirs, atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_weights_losses_and_predictions(task):
     ours, theirs = both(task, weight_decay=0.1, warmup_steps=2, logging_steps=1)
@@ -50,6 +51,7 @@ def test_weights_losses_and_predictions(task):
     assert output.metrics.keys() == expected.metrics.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_accumulation_and_evaluation_equal_the_whole_batch(task):
     ours = trained(task, per_device_train_batch_size=3, gradient_accumulation_steps=3)
@@ -83,6 +85,7 @@ def test_the_defaults_are_transformers_own():
     torch.testing.assert_close(weights(ours) - before, weights(theirs) - before, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "settings"),
     [

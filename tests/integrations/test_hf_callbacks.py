@@ -33,6 +33,7 @@ def recording():
     return type("Recording", (TrainerCallback,), {name: method(name) for name in EVENTS})(), seen
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 @pytest.mark.parametrize("every", [2, "epoch"])
 def test_losses_and_events_match_transformers_trainer(tiny, every):

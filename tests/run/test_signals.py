@@ -35,6 +35,7 @@ def waiting_job(**settings):
     return started(TESTS / "job.py", "run", json.dumps({"pause_at": 2, **settings}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_the_whole_job_saves_and_the_run_resumes_exactly(number):
     with waiting_job(num_workers=2, async_save=True, save_at_end=False) as process:
@@ -103,6 +104,7 @@ def test_a_second_ctrl_c_does_not_wait():
     assert (result("run")["status"], steps_in("run/checkpoints")) == ("interrupted", [])
 
 
+@pytest.mark.slow
 def test_a_live_run_beats_and_holds_its_folder_and_a_killed_one_does_neither(capsys):
     with waiting_job(num_workers=2, save_every=1) as process:
         wait_for(Path("waiting-0").exists)

@@ -67,7 +67,8 @@ def rank_of_job(rank, port, settings):
     return started(TESTS / "job.py", "run", json.dumps(settings), **place, **ranks)
 
 
-@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [False, True])
 def test_a_stuck_rank_is_named_and_the_job_ends(frozen, capsys):
     port, both = free_port(), {"stall_minutes": 2 / 60, "timeout_minutes": 6 / 60}
     with (

@@ -201,6 +201,7 @@ def test_the_plain_trainer_weighs_a_language_model_by_label_tokens(tiny):
     assert Trainer(model=made.model).batch_weight(batch) == (batch["labels"] != -100).sum()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tiny):
     def peak(rows):
         file = write_rows([{"text": "word " * 200}] * rows)

@@ -236,6 +236,7 @@ def stop(trainer):
     raise RuntimeError("killed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lora", "iterations"), [(False, 3), (True, 1)])
 def test_a_run_that_fails_again_and_again_ends_with_the_same_bits(base, lora, iterations):
     def build(run, *callbacks):

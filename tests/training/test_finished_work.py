@@ -36,6 +36,7 @@ def fail(trainer):
     raise MemoryError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [Augmented, StatefulStream])
 @pytest.mark.parametrize(
     ("event", "step", "limit"),

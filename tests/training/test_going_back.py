@@ -42,6 +42,7 @@ def back_to(step):
     return lambda trainer: trainer.load(trainer.run_folder / f"checkpoints/step-{step}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [Augmented, Stream, StatefulStream])
 @pytest.mark.parametrize(
     ("event", "step", "target"),
@@ -199,6 +200,7 @@ STAGES = ["step", "loss", "backward", "optimizer-step", "log", "evaluate", "eval
 EVENTS = [f"{kind}-{s}" for s in (*STAGES, "save", "commit", "epoch") for kind in ("pre", "post")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", EVENTS)
 @pytest.mark.parametrize(
     ("data", "error", "limits"),

@@ -168,6 +168,7 @@ class Course:
         return happen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(80))
 def test_a_run_ends_as_a_plain_loop_does(seed):
     course = Course(seed)

@@ -77,6 +77,7 @@ DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DATA)
 def test_resuming_from_every_update_gives_the_same_bits(kind):
     never_saved = hard_job("plain", **DATA[kind]())
@@ -101,6 +102,7 @@ def test_pausing_after_every_update_gives_the_same_bits_and_each_step_once(kind)
     assert records("paused") == paused.state.log_history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "workers"), [(2, 0), (4, 2)])
 def test_resuming_in_a_new_process(step, workers):
     whole = hard_job("whole", save_every=1)
@@ -113,6 +115,7 @@ def test_resuming_in_a_new_process(step, workers):
     assert json.loads(Path("new.0.json").read_text()) == outcome(whole)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments():
     assert "Same bits after 8 kills" in python(TESTS / "kill_and_resume.py", 8)
 
@@ -124,6 +127,7 @@ def test_the_history_comes_back_as_it_was_logged(value):
     assert repr(linear([1], output_dir="run").train().log_history[0]["note"]) == repr(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["constant", "cosine"])
 @pytest.mark.parametrize("event", ["pre-epoch", "post-epoch", "post-optimizer-step"])
 def test_a_parameter_group_added_during_training_resumes(event, scheduler):

@@ -44,6 +44,7 @@ class Small(Regression):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize(
     ("size", "where", "tight_from"),

@@ -125,6 +125,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RUNS)
 def test_a_resume_is_exact(tiny, kind):
     def run(folder, *callbacks):

@@ -61,6 +61,7 @@ def examples(rows, kind="qwen2_vl", **settings):
     return causal_lm(model, None, given={"train_data": rows}, **settings).train_dataloader.dataset
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_an_update_is_the_plain_models_however_the_rows_are_split(kind):
     folder, file = make_vlm(kind), write_chats()
@@ -78,6 +79,7 @@ def test_an_update_is_the_plain_models_however_the_rows_are_split(kind):
         torch.testing.assert_close(ours, model.state_dict(), check_device=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", THREE)
 @pytest.mark.parametrize("merge", ["no adapters", False, True])
 def test_the_export_gives_the_trainers_loss_through_its_own_processor(kind, merge):
