@@ -47,14 +47,21 @@ def test_recipe_blocks(tiny):
 
 def test_the_language_how_tos(tiny, capsys):
     page = "docs/how-to/language-models.md"
-    files = ["chats.jsonl", "preferences.jsonl", "chat.yaml", "dpo.yaml"]
-    for name, text in zip(files, blocks(page, "json") + blocks(page, "yaml"), strict=True):
-        Path(name).write_text(text)
+    files = {
+        "json": ["chats.jsonl", "preferences.jsonl", "questions.jsonl"],
+        "yaml": ["chat.yaml", "dpo.yaml", "grpo.yaml", "distill.yaml"],
+        "python": ["rewards.py"],
+    }
+    for kind, names in files.items():
+        for name, text in zip(names, blocks(page, kind), strict=True):
+            Path(name).write_text(text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny)))
     commands = "".join(blocks(page, "bash")).splitlines()
-    assert [main([*shlex.split(line)[1:], f"model={tiny}"]) for line in commands] == [0, 0, 0]
+    assert [main(shlex.split(line)[1:]) for line in commands] == [0] * 6
     assert "Aye, matey." in capsys.readouterr().out
-    assert [result(run)["status"] for run in ("runs/chat", "runs/dpo")] == ["finished"] * 2
+    runs = ["chat", "dpo", "grpo", "student"]
+    assert [result(f"runs/{run}")["status"] for run in runs] == ["finished"] * 4
     assert Path("runs/chat/exports/step-3/model.safetensors").exists()
+    assert Path("tuned/model.safetensors").exists()
 
 
 @pytest.mark.slow
