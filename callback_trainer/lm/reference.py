@@ -139,16 +139,21 @@ class ReferenceTrainer(LMTrainer):
 
     def __store_scores(self) -> None:
         self.report("Scoring the data with the untrained model, which is the reference.")
+        # A score's last bits depend on its batch. The training data goes last, so that a row that
+        # is also evaluated trains as it would without that.
+        for loader in reversed(self.__loaders()):
+            for share in self.gather(self.__score_own_share(loader)):
+                self.__scores.by_key.update(share)
+        self.__source = "stored scores"
+
+    def __score_own_share(self, loader: Any) -> dict[int, float]:
         scores: dict[int, float] = {}
         with self._runner.probe.running(self.unwrapped_model):
-            for loader in self.__loaders():
-                for batch in self.__own_share(loader):
-                    moved = map_tensors(lambda tensor: tensor.to(self.device), batch)
-                    found = self.log_probabilities(moved).flatten().tolist()
-                    scores.update(zip(self.__keys(batch), found, strict=True))
-        for share in self.gather(scores):
-            self.__scores.by_key.update(share)
-        self.__source = "stored scores"
+            for batch in self.__own_share(loader):
+                moved = map_tensors(lambda tensor: tensor.to(self.device), batch)
+                found = self.log_probabilities(moved).flatten().tolist()
+                scores.update(zip(self.__keys(batch), found, strict=True))
+        return scores
 
     def __own_share(self, loader: Any) -> Iterable[dict[str, Tensor]]:
         size = self.config.batch_size
