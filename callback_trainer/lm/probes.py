@@ -154,11 +154,11 @@ def measure(model: Any, probe: Probe, lean: Callable[[FastPaths], LeanLoss] | No
 
 
 def measure_on_batch(model: Any, probe: Probe, batch: Mapping[str, Any]) -> Traits:
-    """For a model that needs other inputs than the probe's, or longer ones. It gets no shortcut."""
-    real = copy.copy(probe)
-    real.inputs = flattened(model_inputs(model, batch))
-    real.labels = batch["labels"].flatten(0, -2).clone()
-    real.labels[:, 0] = IGNORED_LABEL
+    """For a model that needs other inputs than the probe's, or longer ones. It gets no shortcut.
+
+    Its own loss may not run at all, so that is left to `own_loss_on_batch`, for tasks that use it.
+    """
+    real = _probe_of_batch(model, probe, batch)
     row, place = (real.labels != IGNORED_LABEL).nonzero()[-1].tolist()
     changed = real.inputs["input_ids"].clone()
     one, another = probe.inputs["input_ids"][0, :2]
@@ -170,9 +170,20 @@ def measure_on_batch(model: Any, probe: Probe, batch: Mapping[str, Any]) -> Trai
         return output.logits[row, -ids.shape[1] :][:place]  # type: ignore[no-any-return]
 
     logits = logits_before(real.inputs["input_ids"])
-    if gap(logits, logits_before(changed)) > real.rounding(model, logits):
-        return Traits(sees_ahead=True)
-    return Traits(own_loss=_own_loss(model, real))
+    sees_ahead = gap(logits, logits_before(changed)) > real.rounding(model, logits)
+    return Traits(sees_ahead=sees_ahead, own_loss="unmeasured")
+
+
+def own_loss_on_batch(model: Any, probe: Probe, batch: Mapping[str, Any]) -> OwnLoss:
+    return _own_loss(model, _probe_of_batch(model, probe, batch))
+
+
+def _probe_of_batch(model: Any, probe: Probe, batch: Mapping[str, Any]) -> Probe:
+    real = copy.copy(probe)
+    real.inputs = flattened(model_inputs(model, batch))
+    real.labels = batch["labels"].flatten(0, -2).clone()
+    real.labels[:, 0] = IGNORED_LABEL
+    return real
 
 
 def _packed(rows: Tensor, padding: int) -> Tensor:

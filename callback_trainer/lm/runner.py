@@ -16,7 +16,7 @@ from .loss.log_probs import Scorer, Traits
 from .loss.unpadding import CPU_PASS_COST, GPU_PASS_COST
 from .model import predicts_tokens
 from .noise import remove_noise
-from .probes import Probe, measure, measure_on_batch
+from .probes import Probe, measure, measure_on_batch, own_loss_on_batch
 
 
 class ModelRunner:
@@ -51,10 +51,14 @@ class ModelRunner:
             self._noiseless.add(model)
 
     def scorer(
-        self, model: nn.Module, batch: Mapping[str, Any], compiled: nn.Module | None = None
+        self,
+        model: nn.Module,
+        batch: Mapping[str, Any],
+        compiled: nn.Module | None = None,
+        for_own_loss: bool = False,
     ) -> Scorer:
         """For scoring `batch`. `compiled` is called in place of the model that it wraps."""
-        if self._traits_of(model) is None and (batch["labels"][..., 1:] != IGNORED_LABEL).any():
+        if self._traits_of(model) is None and _has_labels(batch):
             self._traits[model] = measure_on_batch(model, self.probe, batch)
         traits = self._traits[model] or Traits()
         if traits.sees_ahead:
@@ -63,6 +67,8 @@ class ModelRunner:
                 "changing a later token changed its logits for an earlier one. Use a causal model. "
                 "Some encoders become one with `model_options: {is_decoder: true}`."
             )
+        if for_own_loss and traits.own_loss == "unmeasured" and _has_labels(batch):
+            traits.own_loss = own_loss_on_batch(model, self.probe, batch)
         called = model if compiled is None else compiled
         return Scorer(called, traits, self._lean(model, traits.paths), self._on_host)
 
@@ -91,3 +97,7 @@ class ModelRunner:
             if self._sharded:  # the pass that failed has left FSDP in the middle of its work
                 raise
             return None
+
+
+def _has_labels(batch: Mapping[str, Any]) -> bool:
+    return bool((batch["labels"][..., 1:] != IGNORED_LABEL).any())

@@ -287,7 +287,8 @@ class LMTrainer(Trainer):
         If it adds something, such as a router's loss, `cross_entropy` is recorded too.
         """
         inputs = {key: value for key, value in batch.items() if key not in self.carried_columns}
-        loss, cross_entropy = self.__scorer(None, batch).loss(inputs)
+        scorer = self._runner.scorer(self.unwrapped_model, batch, self.model, for_own_loss=True)
+        loss, cross_entropy = scorer.loss(inputs)
         if cross_entropy is not None:
             self.record("cross_entropy", cross_entropy)
         return loss

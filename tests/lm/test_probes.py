@@ -80,6 +80,21 @@ def test_a_model_that_needs_other_inputs_is_measured_on_its_first_batch(tiny):
         trainer.train()
 
 
+def test_a_task_that_does_not_use_the_models_own_loss_needs_none_that_runs(tiny):
+    model = random_model("llama")
+    forward = model.forward
+
+    def without_a_loss(input_ids, attention_mask=None, labels=None, use_cache=None):
+        if labels is not None:
+            raise ValueError("The loss needs an image.")
+        return forward(input_ids=input_ids, attention_mask=attention_mask)
+
+    model.forward = without_a_loss
+    pairs = [{"prompt": "Is it?", "chosen": "Yes.", "rejected": "No."}]
+    trainer = causal_lm(tiny, pairs, given={"model": model}, trainer="dpo")
+    assert first_loss(trainer) == pytest.approx(math.log(2))
+
+
 @pytest.mark.parametrize("settings", [{}, PACKED])
 def test_perplexity_is_that_of_the_tokens_alone(tiny, settings):
     router = {"output_router_logits": True, "router_aux_loss_coef": 0.1, "num_local_experts": 2}

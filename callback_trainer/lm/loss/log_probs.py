@@ -16,7 +16,7 @@ from .chunked_ce import Head
 from .layout import HostBatch, is_packed, is_padded
 from .lean import AtLabels, FastPaths, LeanLoss
 
-OwnLoss = Literal["cross-entropy", "more", "unshifted", "unknown"]
+OwnLoss = Literal["cross-entropy", "more", "unshifted", "unknown", "unmeasured"]
 _TOKEN_KEYS = ("input_ids", "attention_mask", "position_ids")
 
 
@@ -35,6 +35,7 @@ class Traits:
     - `more` than that, such as a router's loss too.
     - `unshifted`: the cross-entropy of labels that the caller must shift. So is having no loss.
     - `unknown`: it takes shifted labels too, but is not their cross-entropy.
+    - `unmeasured`: no task has asked for it yet.
     """
     paths: FastPaths = dataclasses.field(default_factory=FastPaths)
 
