@@ -1,6 +1,7 @@
 """Saves, their events and their retention."""
 
 import collections
+import errno
 import json
 import shutil
 import threading
@@ -23,7 +24,7 @@ from support import (
 )
 from torch import nn
 
-from callback_trainer import CheckpointError, HooksConfig, Skip, build_trainer
+from callback_trainer import CheckpointError, HooksConfig, Skip, TrainingError, build_trainer
 from callback_trainer.checkpoint import dcp
 from callback_trainer.checkpoint.manifest import verify
 
@@ -142,6 +143,40 @@ def test_async_save_copies_the_state_and_commits_later_on_the_training_thread(mo
     other = regression()
     other.load("run/checkpoints/step-2")
     assert torch.equal(weights(other), held[0])
+
+
+@pytest.mark.parametrize("goes_on", ["in a new trainer", "from memory"])
+def test_an_earlier_best_never_passes_for_one_that_was_lost_in_the_background(goes_on, monkeypatch):
+    release, write = threading.Event(), dcp.write_safetensors
+
+    def fail(*args):
+        release.wait(60)
+        raise OSError(errno.EIO, "Input/output error")
+
+    def spoil_the_second_save(trainer):
+        trainer._loop_parts.checkpointer.finish(trainer)
+        monkeypatch.setattr(dcp, "write_safetensors", fail)
+
+    def let_it_fail(trainer):
+        release.set()
+        wait_for(lambda: not trainer._loop_parts.checkpointer.writer.is_writing())
+        monkeypatch.setattr(dcp, "write_safetensors", write)
+
+    def job(*callbacks):
+        best = {"eval_every": 1, "metric_for_best": "loss", "load_best_at_end": True}
+        settings = {"eval_data": floats([1]), "output_dir": "run", "async_save": True}
+        return linear([1, 2, 3, 4], scored(2, 1, 3, 3), *callbacks, **best, **settings)
+
+    trainer = job(at_step(2, spoil_the_second_save), at_step(3, let_it_fail))
+    with pytest.raises(CheckpointError, match="step-2"):
+        trainer.train()
+    if goes_on == "from memory":
+        with pytest.raises(TrainingError, match="there is no best checkpoint"):
+            trainer.train()
+    else:
+        resumed = job()
+        assert resumed.train().best_checkpoint.name == "step-2"
+        assert weights(resumed).tolist() == pytest.approx([-0.1 * (1 + 2)])
 
 
 class Holder:

@@ -178,6 +178,8 @@ class Checkpointer:
             written = self.writer.wait()
         except BaseException:
             self._triggers.request_again(_STAGE_FOR[pending.label.kind])
+            if pending.is_best and self._state.best_step != self._state.global_step:
+                self._state.best_checkpoint = None  # the earlier best must not pass for this one
             raise
         self._commit(trainer, written)
 

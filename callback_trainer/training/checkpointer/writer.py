@@ -30,12 +30,14 @@ class CheckpointWriter:
         self._future: Future[SavedFolder] | None = None
         self.pending: SavedFolder | None = None
         """What is being written in the background, or has been and is not yet committed."""
+        self.has_failed = False
+        """The latest save in the background was lost, and none has been made since."""
         self.durable_step = 0
         """The step of the state on disk from which this run could go on."""
 
     def write(self, folder: SavedFolder, contents: Contents, exempt: frozenset[str]) -> SavedFolder:
         written = _judge_and_write(folder, contents, exempt, self._ranks)
-        self.durable_step = written.label.step
+        self.durable_step, self.has_failed = written.label.step, False
         return written
 
     def start_writing(
@@ -54,8 +56,9 @@ class CheckpointWriter:
         """The pending folder once it is durable, or the error that prevented that."""
         future, self._future, self.pending = self._future, None, None
         assert future is not None
+        self.has_failed = True
         written = future.result()
-        self.durable_step = written.label.step
+        self.durable_step, self.has_failed = written.label.step, False
         return written
 
     def free_memory(self) -> None:

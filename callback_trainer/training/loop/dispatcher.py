@@ -139,4 +139,5 @@ class Dispatcher:
         self._parts.checkpointer.finish(self._trainer)
 
     def has_failed_to_save(self) -> bool:
-        return self.latest_action in SAVES
+        """A save in the background fails later, in the middle of anything else."""
+        return self.latest_action in SAVES or self._parts.checkpointer.writer.has_failed
