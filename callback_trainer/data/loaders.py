@@ -1,9 +1,9 @@
 """Building a `DataLoader` from the config, or checking a ready one against it."""
 
 import gc
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from types import CellType
 from typing import Any
 
 from torch.utils.data import (
@@ -185,12 +185,15 @@ def _reads_a_loader(item: Any, depth: int = 0) -> bool:
         return item.batch_sampler is not None
     if type(item).__module__ == DataLoader.__module__ and isinstance(item, Iterator):
         return True
-    if depth == _MAX_WRAPPERS or not isinstance(item, Iterable | CellType):
+    if depth == _MAX_WRAPPERS or not isinstance(item, Iterable):
         return False
     if isinstance(item, list | tuple | dict | set) and len(item) > _MAX_PARTS:
         return False
-    # Wrappers such as `zip` show what they hold to the garbage collector alone.
-    return any(_reads_a_loader(part, depth + 1) for part in gc.get_referents(item))
+    if inspect.isgenerator(item):
+        parts = list(inspect.getgeneratorlocals(item).values())
+    else:  # wrappers such as `zip` show what they hold to the garbage collector alone
+        parts = gc.get_referents(item)
+    return any(_reads_a_loader(part, depth + 1) for part in parts)
 
 
 def _is_columns(data: Any) -> bool:
