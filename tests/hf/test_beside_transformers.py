@@ -85,6 +85,10 @@ def test_the_defaults_are_transformers_own():
     torch.testing.assert_close(weights(ours) - before, weights(theirs) - before, atol=1e-6, rtol=0)
 
 
+_IS_RENAMED = hasattr(transformers.PreTrainedModel, "is_activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "settings"),
@@ -95,14 +99,15 @@ def test_the_defaults_are_transformers_own():
         (text, {"optim": "sgd", "optim_args": "momentum=0.9", "dataloader_drop_last": True}),
         (text, {"adam_beta1": 0.5, "adam_beta2": 0.9, "label_smoothing_factor": 0.2}),
         (causal, {"optim": "adafactor", "label_smoothing_factor": 0.2}),
-        (translation, {"label_smoothing_factor": 0.2, "activation_checkpointing": True}),
+        (translation, {"label_smoothing_factor": 0.2, CHECKPOINTING: True}),
     ],
 )
 def test_other_arguments(task, settings):
     ours, theirs = both(task, **settings)
     assert ours.train().global_step == theirs.train().global_step
     assert_same_weights(ours, theirs)
-    assert ours.model.is_activation_checkpointing == theirs.model.is_activation_checkpointing
+    flag = f"is_{CHECKPOINTING}"
+    assert getattr(ours.model, flag) == getattr(theirs.model, flag)
 
 
 def test_intervals_events_metrics_and_the_best_model():

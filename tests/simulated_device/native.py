@@ -15,6 +15,11 @@ SOURCE = Path(__file__).with_name("hooks.cpp")
 
 def _build():
     torch = Path(importlib.util.find_spec("torch").origin).parent
+    if (torch / "lib/libtorch_cuda.so").exists():  # its own hooks and ours would end the process
+        raise ImportError(
+            "The simulated device needs torch's CPU build, and this is a CUDA build. Install the "
+            "CPU build, or run `make test-gpu` on a real GPU."
+        )
     inputs = SOURCE.read_bytes() + (torch / "version.py").read_bytes() + bytes(torch)
     library = SOURCE.parent / "__pycache__" / f"hooks-{hashlib.sha256(inputs).hexdigest()[:12]}.so"
     if not library.exists():
