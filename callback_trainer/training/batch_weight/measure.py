@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...data.batches import IGNORED_LABEL
 from ...errors import TrainingError
-from ...randomness import seed_everything
 from ...tensors import map_tensors
 from ..splitting import split_rows
 from .count import EXAMPLES, Count
@@ -51,12 +50,13 @@ class Measurement:
     """Experiments with a model's loss on copies of a few examples of one batch.
 
     Labels are changed on purpose, so that the answer does not depend on which batch that is.
-    `ignores_by_convention` says that -100 is a safe label, as it is for a Hugging Face model.
+    `loss` takes a batch and a seed for the model's noise. `ignores_by_convention` says that -100 is
+    a safe label, as it is for a Hugging Face model.
     """
 
     def __init__(
         self,
-        loss: Callable[[Batch], Tensor],
+        loss: Callable[[Batch, int], Tensor],
         batch: Batch,
         examples: int,
         ignores_by_convention: bool,
@@ -184,8 +184,7 @@ class Measurement:
         return _Losses(one, other, sum(mixed) / 2, rounding)
 
     def _loss(self, batch: Batch, seed: int = 0) -> float:
-        seed_everything(seed)
-        loss = self._loss_of(batch)
+        loss = self._loss_of(batch, seed)
         self._precision = torch.finfo(loss.dtype).eps
         return float(loss)
 

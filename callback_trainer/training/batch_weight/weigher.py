@@ -1,5 +1,6 @@
 """The count that weighs a run's batches: measured once, and the same on all processes."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...data.splits import Fetcher
 from ...distributed.comm import Ranks
 from ...errors import TrainingError
 from ...optimization.precision import Precision
+from ...randomness import seed_everything, seed_host
 from ..defaults import model_loss
 from .count import EXAMPLES, Count
 from .measure import BestFit, Measurement
@@ -49,7 +51,7 @@ class Weigher:
                 module.training = False  # not eval(), in which a module may change its weights
             try:
                 self.fit = Measurement(
-                    lambda part: self._loss(model, part),
+                    functools.partial(self._seeded_loss, model),
                     batch,
                     self._fetcher.examples_in(batch),
                     follows_transformers,
@@ -57,6 +59,13 @@ class Weigher:
             except Exception as error:  # the user's model, on batches that it has never seen
                 doubt = f"in eval mode, a few examples gave {type(error).__name__}: {error}"
                 self.fit = BestFit(EXAMPLES, doubt.rstrip("."))
+
+    def _seeded_loss(self, model: nn.Module, batch: Mapping[str, Any], seed: int) -> Tensor:
+        if self._device.type == "cpu":
+            seed_host(seed)  # seeding every kind of device takes longer than a small model's pass
+        else:
+            seed_everything(seed)
+        return self._loss(model, batch)
 
     def _loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         with self._precision.autocast(enabled=self._precision.dtype is not None):
