@@ -21,6 +21,8 @@ from transformers.initialization import no_init_weights
 from callback_trainer import build_trainer
 from callback_trainer.config.recipes import Recipe
 from callback_trainer.distributed.comm import Ranks
+from callback_trainer.lm.loss.lean import FastPaths
+from callback_trainer.lm.loss.log_probs import Traits
 
 from .dry_run import DryRun, pretend_to_be_one_of
 from .timing import in_new_process
@@ -125,7 +127,10 @@ def main(folder, side, size, processes, layers=None):
         dry.start_counting()
 
     counting = mock.patch.object(Ranks, "reduce", autospec=True, side_effect=Ranks.reduce)
-    with dry.running(), counting as reduce:
+    # The probes need values, so they are told what they find for any Llama.
+    traits = Traits(paths=FastPaths(headless=True, shared_sequences=True))
+    probes = mock.patch("callback_trainer.lm.runner.measure", return_value=traits)
+    with dry.running(), counting as reduce, probes:
         if side == "by_hand":
             by_hand(llama(size, layers), after_update)
         else:
