@@ -18,6 +18,8 @@ from .images import RowImage
 from .token_store import PAIR, TokenStore, as_pairs, new_digest
 from .tokenize import Example
 
+_BLOCK_BYTES = 2**20
+
 
 class TokenFile(Dataset[dict[str, Any]]):
     """Sequences of at most `max_length` tokens, as pieces of a file in `store`.
@@ -58,8 +60,10 @@ class TokenFile(Dataset[dict[str, Any]]):
         fields = {index: values for index, values in self._fields.items() if index < count}
         digest = new_digest(json.dumps(fields, default=_described).encode())
         digest.update(np.concatenate([pieces, firsts]).astype("<i8"))
-        if count:
-            digest.update(self._pairs[: max(pieces)])
+        size = max(pieces, default=0) * PAIR.itemsize
+        with self._path.open("rb") as file:  # through the map, all of it would stay in memory
+            for start in range(0, size, _BLOCK_BYTES):
+                digest.update(file.read(min(_BLOCK_BYTES, size - start)))
         return str(digest.hexdigest())
 
     def _divide(self, examples: Iterable[Example], join: bool) -> Iterator[Any]:
