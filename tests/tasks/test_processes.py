@@ -31,6 +31,7 @@ def test_two_processes_learn_what_one_does_and_tokenise_once():
         assert encodings == 2  # of the training rows and of the held-out ones
     assert alone["kto"].log_history[-1]["eval_kl"] > 0.01  # so the estimate has counted
     assert "loads the whole" not in output  # also with a head that the files lack
+    assert "UserWarning" not in output, output
     for job, auto in [
         ("merged", transformers.AutoModelForCausalLM),
         ("reward", transformers.AutoModelForSequenceClassification),

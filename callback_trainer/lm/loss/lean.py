@@ -156,7 +156,8 @@ class LeanLoss:
         def labelled(step: Pass, hidden: Tensor, finish: Finish) -> Tensor:
             finishes.append(finish)
             hidden = hidden.flatten(0, 1).index_select(0, batch.on_device(step.places))
-            return values(hidden, step.labels) if self._sharded else hidden
+            # A copy, since FSDP warns of a model that returns a view.
+            return values(hidden, step.labels).clone() if self._sharded else hidden
 
         parts = []
         for step in passes:
