@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from .training.tools.learning_rate import LearningRateCurve
     from .training.trainer import Trainer
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 _LAZY = {
     "diagnostics.precision_checker": ["NonFiniteError", "PrecisionChecker"],
