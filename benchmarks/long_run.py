@@ -19,6 +19,7 @@ def trainer(folder, steps, device, **settings):
         "device": device,
         "progress": False,
     }
+    torch.manual_seed(0)  # a resume needs the same data
     return Classifier(config | settings, model=mlp(), train_data=tensors(100_000))
 
 
