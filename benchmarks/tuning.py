@@ -23,7 +23,7 @@ from callback_trainer import CausalLMTrainer, DPOTrainer
 from .language import word_tokenizer
 from .timing import alternate, in_new_process, memory, report
 
-WORDS = 49_152
+WORDS, RATE = 49_152, 5e-5
 # For each work: its batch size, its updates, and the targets for time and for memory.
 WORKS = {
     "prompts and completions": (8, 3, 0.45, 0.45),
@@ -69,6 +69,7 @@ def rows_for(work):
 def ours(work, folder):
     settings = {"model": f"{folder}/model", "output_dir": f"{folder}/run", "device": "cpu"}
     settings |= {"batch_size": WORKS[work][0], "shuffle": False, "max_length": 512}
+    settings |= {"learning_rate": RATE}
     settings |= {"progress": False, "save_at_end": False, "export_at_end": False}
     cls = DPOTrainer if work == "preferences" else CausalLMTrainer
     return cls(settings, train_data=rows_for(work))
@@ -80,7 +81,7 @@ def their_settings(work, folder):
         "per_device_train_batch_size": WORKS[work][0],
         "train_sampling_strategy": "sequential",
         "num_train_epochs": 1,
-        "learning_rate": 5e-5,
+        "learning_rate": RATE,
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
         "max_grad_norm": 0,
