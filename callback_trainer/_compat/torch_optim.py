@@ -25,8 +25,8 @@ def _step_wrapper() -> tuple[Any, Callable[[], bool], Any, Any] | None:
     return None if any(name is None for name in found) else found
 
 
-def unobserved_step(optimizer: Any, own_hook: object) -> Callable[[Any], Any] | None:
-    """The method within torch's wrapper of `step`, if only `own_hook` would miss that wrapper.
+def unobserved_step(optimizer: Any) -> Callable[[Any], Any] | None:
+    """The method within torch's wrapper of `step`, if only the caller's one hook would miss it.
 
     Opening the profiler's scope costs a tenth of a small model's update.
     """
@@ -41,7 +41,7 @@ def unobserved_step(optimizer: Any, own_hook: object) -> Callable[[Any], Any] | 
         or pre_hooks
         or post_hooks
         or getattr(optimizer, "_optimizer_step_pre_hooks", True)
-        or [*getattr(optimizer, "_optimizer_step_post_hooks", {}).values()] != [own_hook]
+        or len(getattr(optimizer, "_optimizer_step_post_hooks", ())) != 1
     )
     return None if is_observed else step.__wrapped__
 
@@ -66,9 +66,10 @@ class _FiniteCheck(threading.local):
 
     def __init__(self) -> None:
         self.kernel = find("torch:_amp_foreach_non_finite_check_and_unscale_")
-        self.flag = np.zeros(1, np.float32)
+        flag = np.zeros(1, np.float32)
+        self.flag: Any = flag.data
         with torch.inference_mode(False):
-            self.arguments = torch.from_numpy(self.flag), torch.from_numpy(np.ones(1, np.float32))
+            self.arguments = torch.from_numpy(flag), torch.from_numpy(np.ones(1, np.float32))
 
 
 _finite_check = _FiniteCheck()
@@ -76,12 +77,12 @@ _finite_check = _FiniteCheck()
 
 def all_finite_on_cpu(gradients: list[Tensor]) -> bool | None:
     """In one call for all of them. `None` if that kernel is gone, or cannot take them."""
-    check = _finite_check
-    if check.kernel is None:
+    kernel, flag = _finite_check.kernel, _finite_check.flag
+    if kernel is None:
         return None
-    check.flag[0] = 0
+    flag[0] = 0.0
     try:
-        check.kernel(gradients, *check.arguments)
+        kernel(gradients, *_finite_check.arguments)
     except RuntimeError:  # sparse or complex
         return None
-    return not check.flag[0]
+    return not flag[0]

@@ -124,6 +124,8 @@ class FrozenBase:
 
     def keep_unfrozen(self) -> None:
         """Copy what is about to be trained for the first time: earlier checkpoints lack it."""
+        if not self._never_trained:
+            return
         unfrozen = [name for name, value in self._never_trained.items() if value.requires_grad]
         for name in unfrozen:
             self._keep(name, self._never_trained.pop(name))

@@ -50,7 +50,7 @@ class References(dict[tuple[str, str], str]):
             is_secret = any(may_be_secret((name,)) for name in REFERENCE.findall(written))
             return written if is_secret or not only_secrets else value
 
-        return dict(map_values(values, restored))
+        return dict(map_values(values, restored) if self else values)
 
 
 def _look_up(match: re.Match[str], place: Place) -> str:

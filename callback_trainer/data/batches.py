@@ -61,6 +61,8 @@ class Mover:
         return moved
 
     def on_host(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu:
+            return tensor
         _, version, original = self._originals.get(id(tensor), (None, None, tensor))
         return original if version is not None and version == version_of(tensor) else tensor.cpu()
 
@@ -68,8 +70,8 @@ class Mover:
 def quick_collate(samples: Any) -> Any:
     """`default_collate`, with a short way for the usual flat dict or tuple of tensors."""
     first = samples[0] if type(samples) is list else None
-    if type(first) is dict and all(type(value) is Tensor for value in first.values()):
+    if type(first) is dict and {*map(type, first.values())} == {Tensor}:
         return {key: torch.stack([sample[key] for sample in samples]) for key in first}
-    if type(first) is tuple and all(type(value) is Tensor for value in first):
+    if type(first) is tuple and {*map(type, first)} == {Tensor}:
         return [torch.stack(column) for column in zip(*samples, strict=True)]
     return default_collate(samples)

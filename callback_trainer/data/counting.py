@@ -1,7 +1,8 @@
 """How many examples a batch holds, in any layout, also after a callback has changed it."""
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,19 @@ _MAX_DEPTH = 4
 class Counted:
     """A batch whose number of examples is known, to count those in a changed copy of it."""
 
-    __slots__ = ("_copy", "_shapes", "_tensors", "examples")
+    __slots__ = ("_copy", "_is_flat", "_shapes", "examples")
 
     def __init__(self, batch: Any, examples: int | None) -> None:
         self.examples = guess_examples(batch) if examples is None else examples
         # The usual flat batch is measured only if it changes. Others could change deep inside.
-        self._tensors = _flat_tensors(batch)
+        self._is_flat = _is_flat(batch)
         self._copy = batch.copy() if type(batch) in (dict, list) else batch
-        self._shapes = _shapes_of(batch, self.examples) if self._tensors is None else {}
+        self._shapes = {} if self._is_flat else _shapes_of(batch, self.examples)
 
     def examples_in(self, batch: Any) -> int:
         """The same number, unless the axes that had that length have changed it."""
-        if self._tensors is not None:
-            if _flat_tensors(batch) == self._tensors:
+        if self._is_flat:
+            if _has_same_parts(batch, self._copy):
                 return self.examples
             self._shapes = self._shapes or _shapes_of(self._copy, self.examples)
         before, now = self._shapes, _shapes_of(batch, self.examples, like=self._shapes)
@@ -67,11 +68,19 @@ def guess_examples(batch: Any) -> int:
     return len(batch) if isinstance(batch, _SEQUENCES) else 1
 
 
-def _flat_tensors(batch: Any) -> list[int] | None:
-    """The identities of its tensors, if it is one or holds nothing else."""
+def _parts_of(batch: Any) -> Collection[Any]:
     kind = type(batch)
-    items = batch.values() if kind is dict else batch if kind in _SEQUENCES else (batch,)
-    return [*map(id, items)] if {*map(type, items)} == {Tensor} else None
+    return batch.values() if kind is dict else batch if kind in _SEQUENCES else (batch,)
+
+
+def _is_flat(batch: Any) -> bool:
+    """Whether it is a tensor, or holds nothing else."""
+    return {*map(type, _parts_of(batch))} == {Tensor}
+
+
+def _has_same_parts(batch: Any, other: Any) -> bool:
+    parts, others = _parts_of(batch), _parts_of(other)
+    return len(parts) == len(others) and all(map(operator.is_, parts, others))
 
 
 def _shapes_of(batch: Any, examples: int | None, like: Shapes | None = None) -> Shapes:

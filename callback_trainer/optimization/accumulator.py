@@ -5,11 +5,10 @@ window closes its total weight is known, and one multiplication turns the sum in
 """
 
 import contextlib
-import enum
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -42,14 +41,11 @@ _SECOND_UPDATE = (
 )
 
 
-class Phase(enum.Enum):
-    """How far a window has come."""
+Phase = Literal["idle", "collecting", "final", "applied"]
+"""How far a window has come. Final gradients are the window's mean, and wait for the optimizer.
 
-    IDLE = enum.auto()
-    COLLECTING = enum.auto()
-    FINAL = enum.auto()
-    """The gradients are the window's mean, and wait for the optimizer."""
-    APPLIED = enum.auto()
+Every step tests it some twenty times, and an enum's members are slow to look up before Python 3.12.
+"""
 
 
 @dataclass(slots=True)
@@ -99,7 +95,7 @@ class Accumulator:
         self.size, self._strategy, self._precision, self._ranks = size, strategy, precision, ranks
         self.is_plain = size == 1 and ranks.size == 1 and precision.scaler is None
         """Losses are not scaled and gradients not shared, as in a plain loop."""
-        self.phase = Phase.IDLE
+        self.phase: Phase = "idle"
         self.window = Window()
         self.step: MicroBatch | None = None
         """The micro-batch whose `step` is under way."""
@@ -115,7 +111,7 @@ class Accumulator:
 
     @property
     def is_between_windows(self) -> bool:
-        return self.phase in (Phase.IDLE, Phase.APPLIED) and not self.batches
+        return self.phase in ("idle", "applied") and not self.batches
 
     @property
     def closes_window(self) -> bool:
@@ -126,8 +122,8 @@ class Accumulator:
         self.batches += 1
 
     def open(self, parameters: Callable[[], list[nn.Parameter]], keep_passes: bool) -> None:
-        self.phase, self._parameters = Phase.COLLECTING, parameters
-        self.window = Window(passes=[] if keep_passes else None)
+        self.phase, self._parameters = "collecting", parameters
+        self.window.passes = [] if keep_passes else None
         if self.size > 1 or self._precision.scaler:
             self._watch_for_bare_backward()
 
@@ -244,7 +240,7 @@ class Accumulator:
 
     def allow_unscaled_backward(self) -> None:
         """For an `optimizer_step` that makes gradients of its own."""
-        if self.phase is Phase.APPLIED:
+        if self.phase == "applied":
             raise TrainingError(
                 "backward() was called after the update, so its gradients would be lost. Call it "
                 "in step(), or add the term in post-loss."
@@ -303,7 +299,7 @@ class Accumulator:
 
     def spoil(self) -> None:
         """A backward pass has failed half way, so the gradients so far cannot be trusted."""
-        if self.phase is not Phase.COLLECTING:
+        if self.phase != "collecting":
             return
         for parameter in self._parameters():
             parameter.grad = None
@@ -328,7 +324,7 @@ class Accumulator:
             totals, alike, _ = window.agreement or self._agree(may_skip, may_ask)
         if totals.weight and not (self.is_plain and window.reference == totals.weight):
             self._strategy.combine(self._parameters(), window.reference / totals.weight, alike)
-        self.phase, self.totals = Phase.FINAL, totals
+        self.phase, self.totals = "final", totals
         return totals
 
     def _agree(self, may_skip: bool, may_ask: bool, plan: int = 0) -> _Agreement:
@@ -348,11 +344,11 @@ class Accumulator:
 
     def settle(self) -> None:
         """The window's update has been applied or left out, so its batches are done with."""
-        self.phase, self.batches = Phase.APPLIED, 0
+        self.phase, self.batches = "applied", 0
 
     def reset(self) -> None:
         self._stop_watching()
-        self.phase, self.window, self._loose = Phase.IDLE, Window(), None
+        self.phase, self.window, self._loose = "idle", Window(), None
         if self._ranks.size > 1:
             self._strategy.end_window()
 
@@ -382,14 +378,15 @@ class Accumulator:
     def running_again(self) -> Iterator[list[Callable[[], Any]]]:
         """Inside the block, a window of its own collects the passes that are given."""
         window, step, totals = self.window, self.step, self.totals
-        if self.phase is not Phase.FINAL or (window.steps and window.passes is None):
+        if self.phase != "final" or (window.steps and window.passes is None):
             raise TrainingError(
                 "recompute_gradients() runs the batches of step() again, so call it in "
                 "optimizer_step(), and let step() make one update."
             )
+        self.window = Window()
         self.open(self._parameters, keep_passes=False)
         try:
             yield window.passes or []
         finally:
             self._stop_watching()
-            self.phase, self.window, self.step, self.totals = Phase.FINAL, window, step, totals
+            self.phase, self.window, self.step, self.totals = "final", window, step, totals

@@ -145,6 +145,9 @@ def _named(
     has_sparse_gradients = any(getattr(m, "sparse", False) is True for m in model.modules())
     if not has_sparse_gradients and all(p.device.type in devices and _fuses(p) for p in parameters):
         return _from_class(_CLASSES[name], model, parameters, config, fused=True)
+    if may_fuse and all(parameter.is_cpu for parameter in parameters):
+        # What torch chooses there anyway, but by looking at every parameter in every step.
+        return _from_class(_CLASSES[name], model, parameters, config, foreach=False)
     return _from_class(_CLASSES[name], model, parameters, config)
 
 

@@ -11,7 +11,10 @@ from ..distributed.dtensor import clip_shards, is_sharded
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[nn.Parameter] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def has_gradients(parameters: Iterable[Tensor]) -> bool:

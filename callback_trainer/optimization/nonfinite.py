@@ -18,7 +18,7 @@ _LARGEST_BUFFER = 2**20
 
 def gradients_are_finite(parameters: Sequence[Tensor]) -> bool:
     """Of this process's share. On a GPU it reads one value back."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    gradients = [grad for parameter in parameters if (grad := parameter.grad) is not None]
     if not gradients:
         return True
     is_plain_on_cpu = type(gradients[-1]) is Tensor and gradients[-1].is_cpu

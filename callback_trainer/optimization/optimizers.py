@@ -341,7 +341,7 @@ class Optimizers:
 
 
 def _parameters_in(optimizers: Collection[ScheduledOptimizer]) -> list[nn.Parameter]:
-    parameters = [
-        p for each in optimizers for g in each.optimizer.param_groups for p in g["params"]
-    ]
+    parameters: list[nn.Parameter] = []
+    for each in optimizers:
+        parameters += parameters_of(each.optimizer)
     return parameters if len(optimizers) == 1 else list(dict.fromkeys(parameters))

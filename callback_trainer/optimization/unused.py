@@ -36,6 +36,8 @@ class UnusedGradients:
 
     def check(self, optimized: Callable[[], Sequence[Tensor]]) -> None:
         """Between updates."""
+        if not self._watched:
+            return
         unused = [p for p in self._watched if p.grad is not None and p.requires_grad]
         if not unused:
             return

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from .._compat.backward import backward
 from .._compat.torch_modules import without_compilation
 from ..checkpoint.manifest import Manifest
 from ..config.registry import adapt_callback, register_trainer
@@ -154,7 +155,7 @@ class Trainer(CallbackMixin):
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of an unscaled loss to the window, at its batch's weight."""
         check_loss(loss, needs_gradient=True)
-        self._loop_parts.accumulator.scaled(loss).backward()
+        backward(self._loop_parts.accumulator.scaled(loss))
 
     @callback_wrapper
     def optimizer_step(self) -> None:

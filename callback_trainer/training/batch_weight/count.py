@@ -29,6 +29,8 @@ class Count(NamedTuple):
         if not isinstance(labels, Tensor) or labels.dim() != self.axes:
             return examples
         labels = on_host(labels)[..., 1:] if self.is_shifted else on_host(labels)
+        if self.class_weights is None and self.axes == 1:  # too few to be worth two kernels
+            return len(values := labels.tolist()) - values.count(self.ignored)
         if self.class_weights is None:
             return int((labels != self.ignored).sum())
         weights = torch.tensor(self.class_weights, device="cpu")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...data.batches import MAPPINGS
 from ...data.splits import Fetcher
 from ...distributed.comm import Ranks
 from ...errors import TrainingError
@@ -40,7 +41,7 @@ class Weigher:
 
     def weigh(self, batch: Any) -> float:
         examples = self._fetcher.examples_in(batch)
-        if self.fit is None or not isinstance(batch, Mapping):
+        if self.fit is None or not isinstance(batch, MAPPINGS):
             return examples
         return self.fit.count.of(batch, examples, self._fetcher.mover.on_host)
 

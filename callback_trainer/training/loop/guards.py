@@ -119,7 +119,8 @@ def _whole_train(call: Call, trainer: Guarded, /, *args: Any, **kwargs: Any) -> 
     if trainer._loop_session is not None:
         raise TrainingError("train() is already running. To go on longer, raise the limits.")
     parts = trainer._loop_parts
-    parts.config.output_dir = parts.run_folder.absolute()
+    if not parts.run_folder.is_absolute():
+        parts.config.output_dir = parts.run_folder.absolute()
     session = Run(trainer)
     try:
         with session.open():

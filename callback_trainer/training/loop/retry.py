@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ...metrics.scores import Scores
-from ...optimization.accumulator import Phase
 from ..parts import Parts
 from ..splitting import free_memory
 from .recompute import run_again
@@ -26,7 +25,7 @@ def surviving_out_of_memory(parts: Parts, attempt: Callable[[], Any], examples: 
             return attempt()
         except RuntimeError as error:
             # Once the window has closed, smaller parts would not help.
-            if accumulator.phase is not Phase.COLLECTING:
+            if accumulator.phase != "collecting":
                 raise
             if not parts.training_size.shrink(error, examples):
                 raise

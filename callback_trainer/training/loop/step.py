@@ -10,7 +10,6 @@ from ...core.markers import SkipBody
 from ...distributed import collectives
 from ...errors import TrainingError
 from ...metrics.meters import as_scalar
-from ...optimization.accumulator import Phase
 from ...optimization.micro_batch import MicroBatch
 from ..defaults import check_loss, checked_weight, explain_sharded_parameters
 from ..parts import Parts
@@ -29,7 +28,7 @@ def whole_step(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any
     if accumulator.step is not None:  # an override has split its batch
         with accumulator.step.part():
             return call(trainer, *args, **kwargs)
-    if accumulator.phase is Phase.IDLE:
+    if accumulator.phase == "idle":
         if parts.triggers.is_starting:
             trainer._loop_session.begin()
         open_window(trainer)
@@ -45,7 +44,7 @@ def whole_step(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any
     finally:
         accumulator.end_step()
         parts.recorder.end_batch(step.weight)
-        if accumulator.phase is Phase.IDLE:  # what post-step recorded, after the update
+        if accumulator.phase == "idle":  # what post-step recorded, after the update
             parts.recorder.end_window()
     return result
 
@@ -107,7 +106,7 @@ def _after_override(trainer: Stages, step: MicroBatch, result: Any) -> None:
     adopt_bare_gradients(trainer, step)
     if step.take_bare_backward() and isinstance(result, Tensor) and result.numel() == 1:
         loss = as_scalar("loss", result)
-        if parts.accumulator.phase is Phase.COLLECTING:
+        if parts.accumulator.phase == "collecting":
             parts.accumulator.add_bare_loss(loss)
         else:
             parts.recorder.end_window([(loss, step.weight)], step.weight)
@@ -194,10 +193,10 @@ def backward_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> 
     accumulator, step = parts.accumulator, parts.accumulator.step
     loss = args[0] if args else kwargs.pop("loss")
     is_last = step is not None and loss is step.last_loss and parts.ranks.size > 1
-    if accumulator.phase in (Phase.FINAL, Phase.APPLIED):
+    if accumulator.phase in ("final", "applied"):
         accumulator.allow_unscaled_backward()
     else:
-        if step is None or accumulator.phase is Phase.IDLE:
+        if step is None or accumulator.phase == "idle":
             step = _micro_batch_for_backward(trainer)
         if parts.training_size.size is not None:
             _refuse_unsplit_batch(parts, step, parts.training_size.size)
@@ -244,7 +243,7 @@ def _micro_batch_for_backward(trainer: Stages) -> MicroBatch:
             "train() called backward() before the run had resumed, so a checkpoint would replace "
             "that update. Call self.resume() first."
         )
-    if accumulator.phase is Phase.IDLE:
+    if accumulator.phase == "idle":
         open_window(trainer)
     if step is not None:
         return step
@@ -255,7 +254,7 @@ def _micro_batch_for_backward(trainer: Stages) -> MicroBatch:
 def record(parts: Parts, name: str, value: Any) -> None:
     """A number that is recorded within a step counts by the weight of its batch."""
     step = parts.accumulator.step
-    if step is None or parts.accumulator.phase in (Phase.FINAL, Phase.APPLIED):
+    if step is None or parts.accumulator.phase in ("final", "applied"):
         parts.recorder.record(name, value, in_step=False, weight=None)
     else:
         weight = step.current_weight() if step.is_in_part else None

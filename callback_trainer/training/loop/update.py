@@ -8,7 +8,6 @@ from torch import Tensor
 from ...core.markers import SkipBody
 from ...distributed.comm import checksum
 from ...errors import TrainingError
-from ...optimization.accumulator import Phase
 from ...optimization.micro_batch import MicroBatch
 from ...optimization.nonfinite import gradients_are_finite
 from ..parts import Parts
@@ -60,10 +59,10 @@ def _choose_optimizers(trainer: Stages) -> None:
 def adopt_bare_gradients(trainer: Stages, step: MicroBatch) -> None:
     """An override of `step` may have called `loss.backward()` itself."""
     accumulator = trainer._loop_parts.accumulator
-    if accumulator.phase not in (Phase.IDLE, Phase.COLLECTING) or accumulator.window.weight:
+    if accumulator.phase not in ("idle", "collecting") or accumulator.window.weight:
         return
     if step.weight and trainer._loop_parts.optimizers.have_new_gradients():
-        if accumulator.phase is Phase.IDLE:
+        if accumulator.phase == "idle":
             open_window(trainer)
         accumulator.adopt_bare_backward(step)
 
@@ -79,15 +78,15 @@ def whole_update(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> A
         _close_window(trainer)
         if accumulator.totals.weight and _finish_gradients(parts):
             result = _outside_autocast(parts, call, trainer, *args, **kwargs)
-        if accumulator.phase is Phase.FINAL:
+        if accumulator.phase == "final":
             _settle(parts, applied=False)
         if parts.unused_gradients.have_grown():
             raise TrainingError(STRAY_GRADIENTS)
     except BaseException:
         # Once the optimizer has stepped, running the window again would apply it twice.
-        if accumulator.phase is Phase.FINAL and parts.optimizers.have_stepped():
+        if accumulator.phase == "final" and parts.optimizers.have_stepped():
             _settle(parts, applied=True)
-        elif accumulator.phase is Phase.FINAL:
+        elif accumulator.phase == "final":
             parts.state.count_samples(-accumulator.totals.samples)
         raise
     finally:
@@ -99,7 +98,7 @@ def whole_update(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> A
 def _is_time_to_update(trainer: Stages) -> bool:
     parts = trainer._loop_parts
     accumulator, step = parts.accumulator, parts.accumulator.step
-    if accumulator.phase in (Phase.FINAL, Phase.APPLIED):
+    if accumulator.phase in ("final", "applied"):
         return False
     if step is None:
         if not accumulator.window.steps and parts.optimizers.have_new_gradients():
@@ -110,7 +109,7 @@ def _is_time_to_update(trainer: Stages) -> bool:
         return True
     if "step" in overrides_of(trainer).stages:
         adopt_bare_gradients(trainer, step)
-    if not accumulator.closes_window and accumulator.phase is Phase.COLLECTING:
+    if not accumulator.closes_window and accumulator.phase == "collecting":
         step.note_early_request()  # an override may call this for every micro-batch
     return accumulator.closes_window
 
@@ -118,7 +117,7 @@ def _is_time_to_update(trainer: Stages) -> bool:
 def _close_window(trainer: Stages) -> None:
     parts = trainer._loop_parts
     accumulator, optimizers = parts.accumulator, parts.optimizers
-    took_part = accumulator.phase is Phase.COLLECTING
+    took_part = accumulator.phase == "collecting"
     if took_part and optimizers.have_stepped():
         _refuse_unless_harmless(parts)
     if accumulator.step is not None:
@@ -261,12 +260,12 @@ def current_update(parts: Parts) -> int:
     accumulator, done = parts.accumulator, parts.state.global_step
     if accumulator.step is not None:
         return accumulator.step.update
-    return done + 1 if accumulator.phase in (Phase.COLLECTING, Phase.FINAL) else done
+    return done + 1 if accumulator.phase in ("collecting", "final") else done
 
 
 def drop_window(parts: Parts) -> None:
     """Whatever is left of it, so that nothing leaks into the next."""
-    if parts.accumulator.phase is not Phase.APPLIED:
+    if parts.accumulator.phase != "applied":
         parts.recorder.discard_window()
     if parts.nonfinite.has_open_window:
         parts.nonfinite.undo_window()

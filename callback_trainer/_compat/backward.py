@@ -1,0 +1,40 @@
+"""A shortcut to autograd's engine, with `Tensor.backward` to fall back on."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary
+
+from . import find
+
+
+@functools.cache
+def _engine() -> Any:
+    return find("torch.autograd.graph:_engine_run_backward")
+
+
+def _is_from(function: Any, module: str) -> bool:
+    """`__module__` would not tell, since `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__") == module
+
+
+def backward(loss: Tensor) -> None:
+    """`loss.backward()` for a loss that is known to be one number with a gradient.
+
+    torch's own checks of that cost a twentieth of a small model's update. They are left out unless
+    a subclass, a mode or a patch is there to hear of the call.
+    """
+    run = _engine()
+    is_unobserved = (
+        not has_torch_function_unary(loss)
+        and type(loss) is Tensor
+        and _is_from(Tensor.backward, "torch._tensor")
+        and _is_from(torch.autograd.backward, "torch.autograd")
+    )
+    if run is not None and is_unobserved and loss.dtype.is_floating_point:
+        ones = torch.ones_like(loss)
+        run((loss,), (ones,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    else:
+        loss.backward()
