@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
+from callback_trainer.distributed.groups import host_group
+
 from .defaults import Classifier, tensors
 from .timing import alternate, on_processes, report, seconds
 
@@ -16,6 +18,8 @@ BATCH = 200
 SIZES = {"0.5 M": (400, 3, 100), "21 M": (1620, 8, 4)}
 """By the number of parameters: the width, the hidden layers, and the updates in a round."""
 TARGETS = {"0.5 M": 1.10, "21 M": 1.05}
+TUNED = "hand-written, on our gloo threads"
+"""Shows how much of our figure is due to the way those are scheduled."""
 
 
 def run(options):
@@ -25,7 +29,11 @@ def run(options):
     for size in SIZES:
         costs = on_processes(2, __spec__.name, options.folder, options.device, options.rounds, size)
         title = f"An update on two processes, {size} parameters"
-        report(title, costs, dict.fromkeys(costs, TARGETS[size]))
+        report(title, costs, for_ours(costs, TARGETS[size]))
+
+
+def for_ours(costs, target):
+    return {name: target for name in costs if name.startswith("ours")}
 
 
 def model(width, depth):
@@ -53,8 +61,8 @@ def main(folder, device, rounds, size):
     config = settings(folder, device)
     place = Classifier(config, model=nn.Linear(1, 1)).device  # connects the processes
 
-    def by_hand():
-        network = nn.parallel.DistributedDataParallel(model(*shape).to(place))
+    def by_hand(group=None):
+        network = nn.parallel.DistributedDataParallel(model(*shape).to(place), process_group=group)
         return seconds(lambda: loop(network, data, place), device) / steps
 
     def ours(*callbacks):
@@ -63,6 +71,8 @@ def main(folder, device, rounds, size):
 
     sides = {"hand-written DDP": by_hand, "ours": ours}
     sides["ours, with a post-step callback"] = lambda: ours(("post-step", lambda trainer: None))
+    if place.type == "cpu":
+        sides[TUNED] = lambda: by_hand(host_group("gradients"))
     costs = alternate(sides, int(rounds))
     if dist.get_rank() == 0:
         print(json.dumps(costs))

@@ -9,7 +9,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from .ddp import BATCH, loop, model, settings
+from callback_trainer.distributed.strategy.mesh import Layout
+
+from .ddp import BATCH, TUNED, for_ours, loop, model, settings
 from .defaults import Classifier, tensors
 from .timing import alternate, on_processes, report, seconds
 
@@ -26,7 +28,7 @@ def run(options):
         print("\nA sharded model: not measured, since that needs two GPUs")
         return
     costs = on_processes(2, __spec__.name, options.folder, options.device, options.rounds)
-    report("An update of a sharded model on two processes", costs, dict.fromkeys(costs, 1.05))
+    report("An update of a sharded model on two processes", costs, for_ours(costs, 1.05))
 
 
 def main(folder, device, rounds):
@@ -36,7 +38,7 @@ def main(folder, device, rounds):
     place = Classifier(config, model=nn.Linear(1, 1)).device  # connects the processes
     mesh = init_device_mesh(place.type, (2,))
 
-    def by_hand():
+    def by_hand(mesh=mesh):
         network = model(*SHAPE)
         for unit in [*network[2:-1], network]:
             fully_shard(unit, mesh=mesh)
@@ -47,6 +49,8 @@ def main(folder, device, rounds):
 
     sides = {"hand-written FSDP2": by_hand, "ours": lambda: ours(Classifier)}
     sides["ours, with model_calls_per_batch"] = lambda: ours(Steady)
+    if place.type == "cpu":
+        sides[TUNED] = lambda: by_hand(Layout(1, 2, 1).mesh("cpu"))
     costs = alternate(sides, int(rounds))
     if dist.get_rank() == 0:
         print(json.dumps(costs))

@@ -109,10 +109,13 @@ def may_give_sparse_gradients(nodes: set[Any]) -> bool:
 class Reducer:
     """The part of `DistributedDataParallel` that averages gradients during a backward pass."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], group: Any) -> None:
         self._parameters = parameters
         self._ddp: Any = nn.parallel.DistributedDataParallel(
-            nn.ParameterList(reversed(parameters)), init_sync=False, gradient_as_bucket_view=True
+            nn.ParameterList(reversed(parameters)),
+            process_group=group,
+            init_sync=False,
+            gradient_as_bucket_view=True,
         )
         # DDP would regroup its buckets after the first pass, so a resumed run would add in
         # another order than an unbroken one. It does so only once: now, last parameters first.

@@ -5,7 +5,9 @@ torch never frees a group, so the trainers of a process share them, and with the
 
 import contextlib
 import functools
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -34,6 +36,34 @@ def apply_timeout(groups: Iterable[Any]) -> None:
             group.set_timeout(_timeout)
 
 
+@contextlib.contextmanager
+def batch_scheduling() -> Iterator[None]:
+    """Threads that start in the block, as a new group's do, preempt no other when they wake.
+
+    gloo's socket thread spins while a sender holds its lock. If it has preempted that sender, it
+    does so for a whole time slice, which on busy cores adds milliseconds to a collective.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    _set_policy(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        _set_policy(os.SCHED_OTHER)
+
+
+def _set_policy(policy: int) -> None:
+    """Of the calling thread alone."""
+    with contextlib.suppress(OSError):  # a sandbox may forbid it, which costs only speed
+        os.sched_setscheduler(0, policy, os.sched_param(0))
+
+
+def trains_over_gloo(device_type: str) -> bool:
+    """Then gradients get groups of their own, as the default one lacks `batch_scheduling`."""
+    return device_type == "cpu" and dist.get_backend() == "gloo"
+
+
 def host_group(purpose: str) -> Any:
     """All processes, over gloo. Every process must ask for it at the same point."""
     return _host_group(purpose, dist.group.WORLD)
@@ -47,9 +77,11 @@ def host_subgroup(size: int) -> Any:
 # `world` is part of the key, since a program may disconnect and connect again.
 @functools.cache
 def _host_group(purpose: str, world: object) -> Any:
-    return dist.new_group(backend="gloo", timeout=_timeout)
+    with batch_scheduling():
+        return dist.new_group(backend="gloo", timeout=_timeout)
 
 
 @functools.cache
 def _host_subgroup(size: int, world: object) -> Any:
-    return dist.new_subgroups(size, backend="gloo", timeout=_timeout)[0]
+    with batch_scheduling():
+        return dist.new_subgroups(size, backend="gloo", timeout=_timeout)[0]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..comm import Ranks, checksum
 from ..dtensor import scale_gradients
+from ..groups import host_group, trains_over_gloo
 from ..join.sync_batch_norm import SyncBatchNormGuard, has_sync_batch_norm
 from ..placement import Placing
 from ..placement.buckets import buckets, split
@@ -32,7 +33,9 @@ class DDPStrategy(Strategy):
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
         super().__init__(ranks, device)
         self._flat: dict[int, Tensor] = {}
-        self._overlap = Overlap()
+        has_own_group = ranks.size > 1 and trains_over_gloo(device.type)
+        self._group = host_group("gradients") if has_own_group else None
+        self._overlap = Overlap(self._group)
         self._is_overlapped = False
         self._guard: SyncBatchNormGuard | None = None
 
@@ -96,7 +99,7 @@ class DDPStrategy(Strategy):
                     part.zero_()
                 else:
                     torch.mul(parameter.grad.detach().to_dense(), factor, out=part)
-            sent.append((bucket, parts, dist.all_reduce(flat, async_op=True)))
+            sent.append((bucket, parts, dist.all_reduce(flat, group=self._group, async_op=True)))
         for bucket, parts, work in sent:
             work.wait()
             for p, part in zip(bucket, parts, strict=True):

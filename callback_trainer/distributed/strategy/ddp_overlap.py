@@ -25,7 +25,8 @@ class Overlap:
     For each backward pass call `plan`, then `arm` if all ranks' plans agree, and then `finish`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
         # By the parameters' nodes in the graph, to which a reducer's hooks are tied. A parameter
         # that has been to another device or dtype and back has a new one.
         self._reducers: dict[tuple[Any, ...], Reducer] = {}
@@ -63,7 +64,7 @@ class Overlap:
         if self._at_work:  # the last pass raised an error, and its reducer still waits
             self._reducers.popitem()[1].remove()
         reducer = self._reducers.pop(self._nodes, None) or Reducer(
-            [n.variable for n in self._nodes]
+            [n.variable for n in self._nodes], self._group
         )
         self._reducers[self._nodes], self._at_work = reducer, True
         if len(self._reducers) > _KEPT:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from ...config.errors import ConfigError
-from ..groups import apply_timeout
+from ..groups import apply_timeout, batch_scheduling, trains_over_gloo
 
 REPLICATE, SHARD, TENSOR = "replicate", "shard", "tensor"
 
@@ -45,4 +45,8 @@ class Layout(NamedTuple):
 @functools.cache
 def _mesh(device_type: str, names: tuple[str, ...], sizes: tuple[int, ...], world: object) -> Any:
     """One for all trainers of a process, since its process groups are never freed."""
-    return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+    if not trains_over_gloo(device_type):
+        return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+    backends: Any = dict.fromkeys(names, "gloo")  # or a dimension might take the default group
+    with batch_scheduling():
+        return init_device_mesh(device_type, sizes, mesh_dim_names=names, backend_override=backends)
