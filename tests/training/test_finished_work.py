@@ -83,6 +83,21 @@ def test_a_save_that_failed_is_made_up_for(async_save, monkeypatch):
     assert (steps_in("run/checkpoints"), result("run")["status"]) == ([2], "finished")
 
 
+def test_an_error_saves_the_last_update_although_a_save_of_the_run_before_failed(monkeypatch):
+    def full(*args):
+        raise CheckpointError("The disk is full.")
+
+    trainer = linear([1, 2], output_dir="run", save_at_end=True, async_save=True)
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="full"):
+        patch.setattr(dcp, "write_safetensors", full)
+        trainer.train()
+    trainer.config.epochs = 3
+    trainer.add_callback(at_step(5, fail, "pre-step"))
+    with pytest.raises(MemoryError):
+        trainer.train()
+    assert steps_in("run/checkpoints")[-1:] == [5]
+
+
 def test_a_save_in_the_background_is_committed_after_an_error():
     seen = []
     callbacks = at_step(2, ask("save")), at_step(2, fail, "pre-step"), *recorder(seen, "commit")

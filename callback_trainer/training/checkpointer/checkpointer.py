@@ -219,6 +219,7 @@ class Checkpointer:
 
     def begin_training(self) -> None:
         self._goes_on_from_memory, self._has_best_weights, self.is_blank = True, False, False
+        self.writer.has_failed = False  # that ended the last run, and may have been mended since
 
     def load_for_use(self, trainer: CheckpointStages, path: Path) -> None:
         """For an evaluation of the checkpoint that `resume` names. Training chooses anew."""

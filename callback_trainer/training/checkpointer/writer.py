@@ -31,7 +31,7 @@ class CheckpointWriter:
         self.pending: SavedFolder | None = None
         """What is being written in the background, or has been and is not yet committed."""
         self.has_failed = False
-        """The latest save in the background was lost, and none has been made since."""
+        """The latest save in the background was lost, and this run has made none since."""
         self.durable_step = 0
         """The step of the state on disk from which this run could go on."""
 
