@@ -11,7 +11,7 @@ from callback_trainer import replace_text, writing
 
 from .spikes import LossLevel
 
-ROLLBACKS = "rollbacks.jsonl"
+ROLLBACKS = "rollbacks.jsonl"  # config/run_files.py lists it among what `Mirror` copies
 
 Position = tuple[int, int]
 """An epoch, and a count of examples in that epoch's order."""

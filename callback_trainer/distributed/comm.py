@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -81,6 +81,16 @@ class Ranks:
         self.group = host_group(purpose) if self.size > 1 else None
         self.join: Callable[[Sequence[float]], list[Reduced]] | None = None
         """Replaces `reduce` for a sharded model, to take part first in other ranks' passes."""
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """On the main process: in the block, these collectives are those of a job of one."""
+        size, group = self.size, self.group
+        self.size, self.group = 1, None
+        try:
+            yield
+        finally:
+            self.size, self.group = size, group
 
     def reduce(self, values: Sequence[float]) -> list[Reduced]:
         """The bare collective, which does not check that all ranks are at the same place."""

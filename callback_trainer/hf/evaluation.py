@@ -15,8 +15,9 @@ from transformers.utils import can_return_loss
 from ..config.errors import ConfigError
 from ..core.markers import Skip
 from ..metrics.records import plain_values
+from ..training.access import examples_in
+from ..training.loop.scoring import score
 from ..training.setup import build
-from ..training.stages import overrides_of
 from .loss import LossMethods
 from .predictions import WEIGHTS, EvaluationPass, by_example, logits_in, speed_of
 
@@ -130,12 +131,9 @@ class EvaluationMethods(LossMethods):
 
     def _scores(self, loader: DataLoader[Any], prefix: str) -> dict[str, Any]:
         """As our `evaluate` would, but that would pass the loader through `create_dataloader`."""
-        parts, name = self._loop_parts, prefix[5:] if prefix.startswith("eval_") else ""
-        is_due = self.control.serving == "evaluate"
-        interrupted = parts.inbox.interrupts_evaluation if is_due else None
-        sources = parts.data.sources_for({name: loader})
+        name = prefix[5:] if prefix.startswith("eval_") else ""
         with torch.no_grad():
-            scores = parts.evaluator.evaluate(self, sources, overrides_of(self), interrupted)
+            scores = score(self, {name: loader})
         return {key.removeprefix(f"{prefix if name else 'eval'}_"): v for key, v in scores.items()}
 
     def _padding(self) -> int:
@@ -160,7 +158,7 @@ class EvaluationMethods(LossMethods):
         inputs = None
         if "inputs" in self.args.include_for_metrics:
             inputs = batch[getattr(self.model, "main_input_name", "input_ids")]
-        examples = self._loop_parts.fetcher.examples_in(batch)
+        examples = examples_in(self, batch)
         weight = examples if loss is None else float(self.batch_weight(batch))
         return by_example(
             examples, weight, losses=loss, predictions=logits, label_ids=labels, inputs=inputs

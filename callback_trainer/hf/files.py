@@ -1,9 +1,7 @@
 """The methods with which a transformers script writes its model and its results."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,8 @@ from transformers import trainer_pt_utils
 from ..checkpoint.errors import writing
 from ..config.credentials import hide
 from ..config.run_files import refuse_url, replace_text
-from ..distributed.comm import Ranks
 from ..integrations.hf_callbacks.adapter import bridge_of
+from ..training.access import alone, on_main
 from ..training.trainer import Trainer
 from . import hub
 from .folders import STAGING, move_in
@@ -42,11 +40,10 @@ class FileMethods(Trainer):
     def _write_model(self, folder: Path) -> None:
         """Scripts often ask for this on the main process alone, so that does it alone if it can."""
         refuse_url(folder)
-        parts = self._loop_parts
-        if self.model_is_sharded or parts.ranks.ranks_per_batch > 1 or self.config.async_save:
+        if self.model_is_sharded or self.config.async_save:
             self._export_into(folder)
         elif self.is_world_process_zero():
-            with _alone(parts.ranks):
+            with alone(self):
                 self._export_into(folder)
 
     def _export_into(self, folder: Path) -> None:
@@ -60,7 +57,7 @@ class FileMethods(Trainer):
                 replace_text(staging / "training_args.json", json.dumps(arguments, indent=2))
             move_in(staging)
 
-        self._loop_parts.ranks.on_main("save_model", finish)
+        on_main(self, "save_model", finish)
         if self.config.progress:
             self.report(f"Saved the model in {folder}")
 
@@ -107,14 +104,3 @@ class FileMethods(Trainer):
         self.create_model_card(tags=tags, **card)
         options = {"token": token, "revision": revision, "run_as_future": not blocking}
         return hub.upload(self.run_folder, self.hub_model_id, self.args, commit_message, **options)
-
-
-@contextlib.contextmanager
-def _alone(ranks: Ranks) -> Iterator[None]:
-    """The main process's collectives are those of a job of one."""
-    size, group = ranks.size, ranks.group
-    ranks.size, ranks.group = 1, None
-    try:
-        yield
-    finally:
-        ranks.size, ranks.group = size, group

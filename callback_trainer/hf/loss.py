@@ -13,6 +13,7 @@ from transformers.utils import find_labels
 
 from ..data.batches import IGNORED_LABEL
 from ..errors import TrainingError
+from ..training.access import measure_loss_once
 from ..training.trainer import Trainer
 
 
@@ -58,9 +59,8 @@ class LossMethods(Trainer):
     def batch_weight(self, batch: Any) -> float | Tensor:
         if not self._has_own_loss:
             # Since `loss` is overridden, the loop itself measures only rows of labels.
-            weigher = self._loop_parts.weigher
-            if weigher.fit is None and self._joins_batches and self._has_labels(batch):
-                weigher.measure(self.unwrapped_model, batch)
+            if self._joins_batches and self._has_labels(batch):
+                measure_loss_once(self, batch)
         elif isinstance(labels := batch.get("labels"), Tensor):
             return self._count_labels(self.on_host(labels))  # type: ignore[return-value]
         return super().batch_weight(batch)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..checkpoint.folders import own_manifest, usual_folder
 from ..core.markers import only_watches
 from ..integrations.hf_callbacks.adapter import bridge_of
+from ..training.access import on_main
 from . import hub
 from .folders import model_folder_of, tidy_model_folders
 
@@ -29,7 +30,7 @@ class ModelFolders:
             tidy_model_folders(trainer.run_folder, trainer.global_step, retains=False)
             return checkpoint.exists() and not model_folder_of(checkpoint).exists()
 
-        if trainer._loop_parts.ranks.on_main("the models' folders", lacks_its_folder):
+        if on_main(trainer, "the models' folders", lacks_its_folder):
             _write_beside(trainer, checkpoint)
 
 
@@ -38,12 +39,11 @@ def _latest_checkpoint(trainer: Any) -> Path:
 
 
 def _write_beside(trainer: Any, checkpoint: Path) -> None:
-    ranks = trainer._loop_parts.ranks
-    if not ranks.on_main("a checkpoint", lambda: _is_finite(checkpoint)):
+    if not on_main(trainer, "a checkpoint", lambda: _is_finite(checkpoint)):
         return
     folder = trainer.export(model_folder_of(checkpoint))
     if folder is not None:  # a callback may have skipped it
-        ranks.on_main("a model's folder", lambda: _complete(trainer, folder))
+        on_main(trainer, "a model's folder", lambda: _complete(trainer, folder))
 
 
 def _is_finite(checkpoint: Path) -> bool:

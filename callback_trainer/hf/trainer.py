@@ -17,7 +17,9 @@ from ..config.errors import ConfigError
 from ..core.stage import Guard
 from ..integrations.hf_callbacks.adapter import bridge_of
 from ..integrations.hf_callbacks.bridge import their_callbacks
+from ..training.access import on_main
 from ..training.setup import build
+from ..training.state import TrainerState
 from . import arguments, data, hub, overrides
 from .config import ArgumentsConfig, config_from, settings_by_length, total_updates
 from .evaluation import EvaluationMethods
@@ -75,6 +77,7 @@ class Trainer(EvaluationMethods, FileMethods):
             raise ConfigError("eval_strategy needs an eval_dataset. Pass one, or set it to 'no'.")
         _set_up_process(args)
         self.model_init, self.optimizer_cls_and_kwargs = model_init, optimizer_cls_and_kwargs
+        self._given_optimizer, self._given_scheduler = optimizers
         self.tokenizer, self.compute_loss_func = processing_class, compute_loss_func
         self.data_collator = data_collator or data.default_collator(processing_class)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -85,8 +88,8 @@ class Trainer(EvaluationMethods, FileMethods):
             model=model,
             train_data=train_dataset,
             eval_data=eval_dataset,
-            optimizer=optimizers[0],
-            scheduler=optimizers[1],
+            optimizer=self._given_optimizer,
+            scheduler=self._given_scheduler,
             callbacks=_all_callbacks(list(callbacks or ()), args),
         )
         self._follow_length()
@@ -134,7 +137,7 @@ class Trainer(EvaluationMethods, FileMethods):
             align_special_tokens(self.unwrapped_model, self.tokenizer)
         # A token that may not write fails now, and not at the end.
         if self.args.push_to_hub and not self.control.is_trial:
-            self._loop_parts.ranks.on_main("the Hub", lambda: hub.create_repository(self.args))
+            on_main(self, "the Hub", lambda: hub.create_repository(self.args))
         self.resume()
         self.get_callback(ModelFolders).catch_up(self)
         if self.args.eval_on_start and not self.global_step:
@@ -201,7 +204,7 @@ class Trainer(EvaluationMethods, FileMethods):
         return data.loader_of(dataset, self.data_collator, columns, self.args, is_training)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
-        if self._loop_parts.arguments.optimizer is not None:
+        if self._given_optimizer is not None:
             optimizer = super().create_optimizer()
             refuse_overruled(self.args, optimizer)
             return optimizer
@@ -220,8 +223,8 @@ class Trainer(EvaluationMethods, FileMethods):
         return transformers.Trainer.get_decay_parameter_names(self, model)
 
     def create_scheduler(self) -> Any:
-        if (given := self._loop_parts.arguments.scheduler) is not None:
-            return given
+        if self._given_scheduler is not None:
+            return self._given_scheduler
         name, ratio, steps = (
             self.config.scheduler,
             self.config.warmup_ratio,
@@ -244,19 +247,20 @@ class Trainer(EvaluationMethods, FileMethods):
 
     @property
     def state(self) -> Any:
-        return StateView(self._loop_parts.state, bridge_of(self).state)
+        return StateView(self._own_state, bridge_of(self).state)
 
     @state.setter
     def state(self, ours: Any) -> None:
         """The constructor assigns the state that its parts hold. Later, that is refused."""
+        self._own_state: TrainerState = ours
 
     @property
     def global_step(self) -> int:
-        return self._loop_parts.state.global_step
+        return self._own_state.global_step
 
     @property
     def data_position(self) -> tuple[int, int]:
-        return self._loop_parts.state.epoch, super().data_position[1]
+        return self._own_state.epoch, super().data_position[1]
 
     @property
     def is_in_train(self) -> bool:

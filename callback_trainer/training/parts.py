@@ -1,7 +1,7 @@
 """A trainer's parts, under one attribute so that a subclass's names cannot clash with them.
 
-Only `setup/` and `loop/` see all of them. Each part is handed what it needs here, and none
-refers to the trainer, which reference counting can therefore free.
+Nothing outside `training/` sees them. Each part is handed what it needs here, and none refers to
+the trainer, which reference counting can therefore free.
 """
 
 from pathlib import Path

@@ -32,7 +32,7 @@ from ..optimization.factories import make_optimizer
 from ..optimization.schedules import make_scheduler
 from .control import Control
 from .defaults import check_loss, model_loss, model_output
-from .loop import guards, recompute, update
+from .loop import guards, recompute, scoring, update
 from .loop.run import Run
 from .loop.step import all_gather, record, splittable
 from .loop.weighing import default_weight
@@ -203,10 +203,7 @@ class Trainer(CallbackMixin):
 
         For a dict of sets, the names are `eval_<set>_<name>`.
         """
-        parts, sources = self._loop_parts, build.evaluation_sources(self, data)
-        is_due = self.control.serving == "evaluate"
-        interrupted = parts.inbox.interrupts_evaluation if is_due else None
-        return parts.evaluator.evaluate(self, sources, overrides_of(self), interrupted)
+        return scoring.score(self, None if data is None else build.loader_for(self, data, "eval"))
 
     @callback_wrapper
     def eval_step(self, batch: Any) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Refuses any import in the built-in tasks and callbacks that the reference does not offer users.
 
 They may import other libraries, the files of their own folder, and the names in the `__all__` of
-`callback_trainer` and `callback_trainer.lm`.
+`callback_trainer` and `callback_trainer.lm`. It also refuses any use of a trainer's parts outside
+`training/`.
 """
 
 import ast
@@ -44,7 +45,17 @@ def faults(root):
                     yield f"{path.as_posix()}:{line}: {name} is not a public name."
 
 
+def uses_of_parts(root):
+    for file in sorted((root / PACKAGE).rglob("*.py")):
+        path = file.relative_to(root)
+        for node in () if path.parts[1] == "training" else ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Attribute) and node.attr.startswith("_loop_"):
+                yield f"{path.as_posix()}:{node.lineno}: {node.attr} is for training/ alone."
+
+
 if __name__ == "__main__":
+    if found := list(uses_of_parts(Path(__file__).parents[2])):
+        sys.exit("\n".join([*found, "Go through training/access.py."]))
     if found := list(faults(Path(__file__).parents[2])):
         remedy = f"Import each name from {' or '.join(PUBLIC_MODULES)}, and publish it there."
         sys.exit("\n".join([*found, remedy]))

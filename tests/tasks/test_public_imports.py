@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-faults = runpy.run_path(str(ROOT / "docs/reference/check_imports.py"))["faults"]
+checks = runpy.run_path(str(ROOT / "docs/reference/check_imports.py"))
+faults = checks["faults"]
 
 
 @pytest.mark.parametrize("folder", ["tasks", "callbacks"])
@@ -32,3 +33,12 @@ def test_only_public_names_pass(folder, line, refused):
         Path("callback_trainer", name).write_text(text)
     fault = f"callback_trainer/{folder}/mine.py:1: callback_trainer.{refused} is not a public name."
     assert list(faults(Path())) == ([fault] if refused else [])
+
+
+def test_only_training_reaches_for_the_parts():
+    for folder in ("training/loop", "hf"):
+        Path("callback_trainer", folder).mkdir(parents=True)
+        Path("callback_trainer", folder, "mine.py").write_text("\ntrainer._loop_parts.ranks")
+    assert list(checks["uses_of_parts"](Path())) == [
+        "callback_trainer/hf/mine.py:2: _loop_parts is for training/ alone."
+    ]

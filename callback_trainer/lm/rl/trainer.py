@@ -14,6 +14,7 @@ from ...core.wrapper import callback_wrapper
 from ...data.batches import IGNORED_LABEL, to_device
 from ...errors import TrainingError
 from ...randomness import derive_seed
+from ...training.access import wrap_training_source
 from ..data.cells import DataError
 from ..data.corpus import in_chunks
 from ..data.formats import where_is
@@ -135,13 +136,14 @@ class RolloutTrainer(ReferenceTrainer):
         return collate_prompts
 
     def create_data(self, split: str) -> Any:
-        self._loop_parts.data.wrap_train = functools.partial(
+        with_answers = functools.partial(
             RolloutSource,
             batches_per_update=self.config.gradient_accumulation_steps,
             iterations=self.config.num_iterations,
             sample=self.__sample_update,
             record=self.record,
         )
+        wrap_training_source(self, with_answers)
         return super().create_data(split)
 
     # From prompts to batches

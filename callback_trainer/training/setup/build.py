@@ -161,17 +161,6 @@ def one_loader(trainer: Stages, data: Any, split: str) -> DataLoader[Any]:
     return loader
 
 
-def evaluation_sources(trainer: Stages, data: Any) -> dict[str, DataSource]:
-    splits = trainer._loop_parts.data
-    if data is not None:
-        return splits.sources_for(loader_for(trainer, data, "eval"))
-    if not splits.evaluation:
-        raise ConfigError(
-            "There is nothing to evaluate. Pass eval_data, or return it from create_data."
-        )
-    return splits.evaluation
-
-
 def prediction_source(trainer: Stages, data: Any) -> DataSource:
     return trainer._loop_parts.data.source_for(in_order(one_loader(trainer, data, "eval")), "eval")
 
