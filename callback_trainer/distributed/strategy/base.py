@@ -50,9 +50,9 @@ class Strategy(abc.ABC):
     def offer(self, weight: float, batches: int, passes: int) -> None:  # noqa: B027
         """Announce that each of the next batches takes so many forward passes, and one backward."""
 
+    @abc.abstractmethod
     def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         """The loss to differentiate, or `None` if this batch is to add nothing."""
-        return loss if weight else None
 
     def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
         """For a window's last loss. If all ranks get one positive number, they can overlap."""

@@ -57,7 +57,7 @@ class DDPStrategy(Strategy):
     def before_backward(self, loss: Tensor, weight: float) -> Tensor | None:
         if self._guard is not None:
             self._guard.before_backward(weight)
-        return super().before_backward(loss, weight)
+        return loss if weight else None
 
     def plan_overlap(self, loss: Tensor, parameters: Sequence[Tensor]) -> int:
         return self._overlap.plan(loss, parameters)

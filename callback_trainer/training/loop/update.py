@@ -43,17 +43,13 @@ def open_window(trainer: Stages) -> None:
                 "step() makes several updates for one batch, so the data's length does not tell "
                 "how long the schedule is. Set max_steps."
             )
-    _choose_optimizers(trainer)  # now that `current_update` is the coming one
+    if _has_a_choice(trainer):  # now that `current_update` is the coming one
+        optimizers.activate(trainer.active_optimizers())
     optimizers.start_counting_steps()
 
 
 def _has_a_choice(trainer: Stages) -> bool:
     return trainer._loop_parts.optimizers.are_named and overrides_of(trainer).chooses_optimizers
-
-
-def _choose_optimizers(trainer: Stages) -> None:
-    if _has_a_choice(trainer):
-        trainer._loop_parts.optimizers.activate(trainer.active_optimizers())
 
 
 def adopt_bare_gradients(trainer: Stages, step: MicroBatch) -> None:
@@ -109,9 +105,11 @@ def _is_time_to_update(trainer: Stages) -> bool:
         return True
     if "step" in overrides_of(trainer).stages:
         adopt_bare_gradients(trainer, step)
-    if not accumulator.closes_window and accumulator.phase == "collecting":
+    if accumulator.closes_window:
+        return True
+    if accumulator.phase == "collecting":
         step.note_early_request()  # an override may call this for every micro-batch
-    return accumulator.closes_window
+    return False
 
 
 def _close_window(trainer: Stages) -> None:
@@ -133,7 +131,7 @@ def _close_window(trainer: Stages) -> None:
     parts.weigher.agree()
     if totals.steps and parts.ranks.size > 1 and _has_a_choice(trainer):
         if not took_part:
-            _choose_optimizers(trainer)
+            optimizers.activate(trainer.active_optimizers())
         _refuse_different_choices(parts)
 
 
