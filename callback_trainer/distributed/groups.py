@@ -3,10 +3,12 @@
 torch never frees a group, so the trainers of a process share them, and with them the limit.
 """
 
+import atexit
 import contextlib
 import functools
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -74,9 +76,20 @@ def host_subgroup(size: int) -> Any:
     return _host_subgroup(size, dist.group.WORLD)
 
 
+@functools.cache
+def _pause_at_exit() -> None:
+    """The groups below outlive `destroy_process_group`, whoever has connected the processes.
+
+    Their threads need the GIL to let go of their last tensors, and abort the process if the
+    interpreter is already shutting down when they get it.
+    """
+    atexit.register(time.sleep, 0.1)
+
+
 # `world` is part of the key, since a program may disconnect and connect again.
 @functools.cache
 def _host_group(purpose: str, world: object) -> Any:
+    _pause_at_exit()
     with batch_scheduling():
         return dist.new_group(backend="gloo", timeout=_timeout)
 

@@ -3,7 +3,6 @@
 import atexit
 import os
 import socket
-import time
 from datetime import timedelta
 from typing import Any
 
@@ -107,6 +106,3 @@ def _refuse_shared_gpus(gpus: list[str]) -> None:
 def _disconnect() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-    # gloo's threads need the GIL to let go of their last tensors, and abort the process if
-    # the interpreter is already shutting down when they get it.
-    time.sleep(0.1)
