@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from support import TESTS, python
 
 HIDDEN = [
@@ -12,6 +13,7 @@ HIDDEN = [
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.version.cuda is not None, reason="the simulation needs a CPU build")
 def test_the_report_has_every_part_that_can_run_and_names_the_others():
     Path("hiding").mkdir()
     hide = f"import sys\nsys.modules.update(dict.fromkeys({HIDDEN}))\n"
