@@ -25,8 +25,8 @@ def _step_wrapper() -> tuple[Any, Callable[[], bool], Any, Any] | None:
     return None if any(name is None for name in found) else found
 
 
-def unobserved_step(optimizer: Any) -> Callable[[Any], Any] | None:
-    """The method within torch's wrapper of `step`, if only the caller's one hook would miss it.
+def unobserved_step(optimizer: Any, own_hook: object) -> Callable[[Any], Any] | None:
+    """The method within torch's wrapper of `step`, if only `own_hook` would miss that wrapper.
 
     Opening the profiler's scope costs a tenth of a small model's update.
     """
@@ -41,7 +41,7 @@ def unobserved_step(optimizer: Any) -> Callable[[Any], Any] | None:
         or pre_hooks
         or post_hooks
         or getattr(optimizer, "_optimizer_step_pre_hooks", True)
-        or len(getattr(optimizer, "_optimizer_step_post_hooks", ())) != 1
+        or [*getattr(optimizer, "_optimizer_step_post_hooks", {}).values()] != [own_hook]
     )
     return None if is_observed else step.__wrapped__
 
@@ -67,7 +67,7 @@ class _FiniteCheck(threading.local):
     def __init__(self) -> None:
         self.kernel = find("torch:_amp_foreach_non_finite_check_and_unscale_")
         flag = np.zeros(1, np.float32)
-        self.flag: Any = flag.data
+        self.flag: Any = flag.data  # a memoryview, which is quicker to index
         with torch.inference_mode(False):
             self.arguments = torch.from_numpy(flag), torch.from_numpy(np.ones(1, np.float32))
 

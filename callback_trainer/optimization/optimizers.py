@@ -241,9 +241,8 @@ class Optimizers:
     def have_new_gradients(self) -> bool:
         """Since they were cleared. An optimizer that clears them in its own way cannot tell."""
         for each in self.by_name.values():
-            for group in each.optimizer.param_groups:
-                if has_gradients(group["params"]) and clears_to_none(each.optimizer):
-                    return True
+            if clears_to_none(each.optimizer) and has_gradients(parameters_of(each.optimizer)):
+                return True
         return False
 
     def start_counting_steps(self) -> None:

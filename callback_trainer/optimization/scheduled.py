@@ -111,7 +111,7 @@ class ScheduledOptimizer:
         align_for_fused_kernels(self.optimizer)
         if self.needs_closure:
             self.optimizer.step(closure)  # type: ignore[arg-type]
-        elif bare_step := unobserved_step(self.optimizer):
+        elif bare_step := unobserved_step(self.optimizer, self._steps):
             bare_step(self.optimizer)
             self._steps()
         else:

@@ -1,4 +1,4 @@
-"""All that the package's own subclasses of `Trainer` may ask of its parts.
+"""What the package's own subclasses of `Trainer` need of its parts.
 
 These are no methods, since a user's subclass may have taken any name.
 """

@@ -141,10 +141,10 @@ class Triggers:
         return self.epoch in (Epoch.OPEN, Epoch.OVER)
 
     def due_by_count(self) -> list[str]:
-        settings, step = vars(self._config), self._state.global_step
-        due = ["log"] if step == 1 and settings["log_first_step"] else []
+        config, step = self._config, self._state.global_step
+        due = ["log"] if step == 1 and config.log_first_step else []
         for action, key in INTERVALS.items():
-            every = settings[key]
+            every = getattr(config, key)
             if every and every != "epoch" and step % every == 0 and self._is_allowed(action):
                 due.append(action)
         return due
