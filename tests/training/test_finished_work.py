@@ -70,8 +70,7 @@ def test_an_error_between_updates_saves_and_the_resumed_run_serves_the_rest(
     assert seen == []
 
 
-@pytest.mark.parametrize("async_save", [False, True])
-def test_a_save_that_failed_is_made_up_for(async_save, monkeypatch):
+def whose_last_save_failed(monkeypatch, async_save):
     def full(*args):
         raise CheckpointError("The disk is full.")
 
@@ -79,18 +78,18 @@ def test_a_save_that_failed_is_made_up_for(async_save, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="full"):
         patch.setattr(dcp, "write_safetensors", full)
         trainer.train()
+    return trainer
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_a_save_that_failed_is_made_up_for(async_save, monkeypatch):
+    trainer = whose_last_save_failed(monkeypatch, async_save)
     trainer.train()
     assert (steps_in("run/checkpoints"), result("run")["status"]) == ([2], "finished")
 
 
 def test_an_error_saves_the_last_update_although_a_save_of_the_run_before_failed(monkeypatch):
-    def full(*args):
-        raise CheckpointError("The disk is full.")
-
-    trainer = linear([1, 2], output_dir="run", save_at_end=True, async_save=True)
-    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="full"):
-        patch.setattr(dcp, "write_safetensors", full)
-        trainer.train()
+    trainer = whose_last_save_failed(monkeypatch, async_save=True)
     trainer.config.epochs = 3
     trainer.add_callback(at_step(5, fail, "pre-step"))
     with pytest.raises(MemoryError):
