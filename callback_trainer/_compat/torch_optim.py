@@ -2,7 +2,9 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -12,38 +14,67 @@ from torch import Tensor
 from . import find
 
 
+@dataclass(frozen=True, slots=True)
+class _StepWrappers:
+    """The code of torch's two wrappers of `step`, and what is needed to do without them."""
+
+    with_hooks: CodeType
+    with_grad_mode: CodeType
+    is_profiling: Callable[[], bool]
+    global_pre_hooks: Mapping[int, Any]
+    global_post_hooks: Mapping[int, Any]
+    set_grad_enabled: Callable[[bool], None]
+
+
 @functools.cache
-def _step_wrapper() -> tuple[Any, Callable[[], bool], Any, Any] | None:
-    """The code that torch wraps `step` in, and what says whether anything needs that wrapper."""
-    wrap = find("torch.optim:Optimizer.profile_hook_step")
+def _step_wrappers() -> _StepWrappers | None:
+    with_hooks = find("torch.optim:Optimizer.profile_hook_step")
+    with_grad_mode = find("torch.optim.optimizer:_use_grad_for_differentiable")
     found = (
-        wrap and wrap(print).__code__,
+        with_hooks and with_hooks(print).__code__,
+        with_grad_mode and with_grad_mode(print).__code__,
         find("torch:_C._autograd._profiler_enabled"),
         find("torch.optim.optimizer:_global_optimizer_pre_hooks"),
         find("torch.optim.optimizer:_global_optimizer_post_hooks"),
+        find("torch:_C._set_grad_enabled"),
     )
-    return None if any(name is None for name in found) else found
+    return None if any(name is None for name in found) else _StepWrappers(*found)
 
 
-def unobserved_step(optimizer: Any, own_hook: object) -> Callable[[Any], Any] | None:
-    """The method within torch's wrapper of `step`, if only `own_hook` would miss that wrapper.
+def step_optimizer(optimizer: Any, own_hook: Callable[[], None]) -> None:
+    """`optimizer.step()`, of which `own_hook` is a registered post-hook.
 
-    Opening the profiler's scope costs a tenth of a small model's update.
+    torch's wrappers of that method cost an eighth of a small model's update. They are left out
+    unless another hook, a patch or a profiler is there to hear of the call.
     """
-    if (names := _step_wrapper()) is None:
-        return None
-    wrapper, is_profiling, pre_hooks, post_hooks = names
-    step: Any = getattr(type(optimizer), "step", None)
-    is_observed = (
-        getattr(step, "__code__", None) is not wrapper
+    wrappers = _step_wrappers()
+    if wrappers is None or _is_observed(optimizer, own_hook, wrappers):
+        optimizer.step()
+        return
+    method = type(optimizer).step.__wrapped__
+    if getattr(method, "__code__", None) is wrappers.with_grad_mode:
+        was_enabled = torch.is_grad_enabled()
+        try:
+            wrappers.set_grad_enabled(optimizer.defaults["differentiable"])
+            method.__wrapped__(optimizer)
+        finally:
+            wrappers.set_grad_enabled(was_enabled)
+    else:
+        method(optimizer)
+    own_hook()
+
+
+def _is_observed(optimizer: Any, own_hook: object, wrappers: _StepWrappers) -> bool:
+    step = getattr(type(optimizer), "step", None)
+    return bool(
+        getattr(step, "__code__", None) is not wrappers.with_hooks
         or "step" in vars(optimizer)
-        or is_profiling()
-        or pre_hooks
-        or post_hooks
+        or wrappers.is_profiling()
+        or wrappers.global_pre_hooks
+        or wrappers.global_post_hooks
         or getattr(optimizer, "_optimizer_step_pre_hooks", True)
         or [*getattr(optimizer, "_optimizer_step_post_hooks", {}).values()] != [own_hook]
     )
-    return None if is_observed else step.__wrapped__
 
 
 def mark_as_stepped(optimizer: Any) -> None:

@@ -9,6 +9,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -51,6 +52,7 @@ _SECRET_IN_URL = re.compile(
 )
 _REPR = re.compile(r"[\w.]+\(.*\)|<\w[^<>]*>", re.DOTALL)
 _ARGUMENT = re.compile(r"""\b(\w+)=(['"])(.*?)\2""")
+_NEVER_SECRET = (bool, float, NoneType)
 _PYDANTIC_MASK = "**********"
 _SHORTEST, _UNMISTAKABLE = 4, 8
 """In free text, a shorter secret is not looked for, or only as a whole word."""
@@ -61,6 +63,8 @@ def hide(settings: Any) -> Any:
     """Nested settings with `<hidden>` in the place of each secret."""
 
     def shown(place: Place, value: Any) -> Any:
+        if isinstance(value, _NEVER_SECRET):
+            return value
         if isinstance(value, SecretStr | SecretBytes):
             return value  # it hides itself
         if _is_secret(place, value) or _is_private_store_option(place, value):
@@ -164,11 +168,7 @@ def may_be_secret(place: Place) -> bool:
 
 
 def _is_secret(place: Place, value: Any) -> bool:
-    if (
-        not place
-        or isinstance(value, bool | float | None)
-        or (isinstance(value, str) and not value)
-    ):
+    if not place or isinstance(value, _NEVER_SECRET) or (isinstance(value, str) and not value):
         return False
     if _SECRET_NAME.search(_snake_case(place[-1])):
         return True
@@ -208,6 +208,8 @@ def map_values(
 
     A model or a dataclass that does hold one becomes a dict.
     """
+    if type(value) in (str, int, float, bool, NoneType):  # most are, and the tests below are slow
+        return change(place, value)
     if id(value) in within or callable(value):
         return value
     within = (*within, id(value))

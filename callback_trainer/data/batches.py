@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -67,11 +67,18 @@ class Mover:
         return original if version is not None and version == version_of(tensor) else tensor.cpu()
 
 
+def are_plain_tensors(items: Iterable[Any]) -> bool:
+    for item in items:  # noqa: SIM110, as a generator costs twice as much on every step
+        if type(item) is not Tensor:
+            return False
+    return True
+
+
 def quick_collate(samples: Any) -> Any:
     """`default_collate`, with a short way for the usual flat dict or tuple of tensors."""
     first = samples[0] if type(samples) is list else None
-    if type(first) is dict and {*map(type, first.values())} == {Tensor}:
+    if type(first) is dict and are_plain_tensors(first.values()):
         return {key: torch.stack([sample[key] for sample in samples]) for key in first}
-    if type(first) is tuple and {*map(type, first)} == {Tensor}:
+    if type(first) is tuple and are_plain_tensors(first):
         return [torch.stack(column) for column in zip(*samples, strict=True)]
     return default_collate(samples)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .batches import are_plain_tensors
+
 Shape = tuple[int, ...]
 Shapes = dict[tuple[Any, ...], Shape]
 """The shape of each part of a batch, by the keys that lead to it."""
@@ -23,7 +25,7 @@ class Counted:
     def __init__(self, batch: Any, examples: int | None) -> None:
         self.examples = guess_examples(batch) if examples is None else examples
         # The usual flat batch is measured only if it changes. Others could change deep inside.
-        self._is_flat = _is_flat(batch)
+        self._is_flat = are_plain_tensors(_parts_of(batch))
         self._copy = batch.copy() if type(batch) in (dict, list) else batch
         self._shapes = {} if self._is_flat else _shapes_of(batch, self.examples)
 
@@ -71,11 +73,6 @@ def guess_examples(batch: Any) -> int:
 def _parts_of(batch: Any) -> Collection[Any]:
     kind = type(batch)
     return batch.values() if kind is dict else batch if kind in _SEQUENCES else (batch,)
-
-
-def _is_flat(batch: Any) -> bool:
-    """Whether it is a tensor, or holds nothing else."""
-    return {*map(type, _parts_of(batch))} == {Tensor}
 
 
 def _has_same_parts(batch: Any, other: Any) -> bool:

@@ -69,7 +69,8 @@ class Window:
     was_stepped_by_hand: bool = False
 
 
-class Totals(NamedTuple):
+@dataclass(slots=True)
+class Totals:
     """What all ranks together put into a window."""
 
     batches: int  # taken from the data

@@ -30,13 +30,9 @@ class MicroBatch:
         """The loss that the base `step` is about to hand to `backward`."""
         self.examples_in_parts: int | None = None
         """Of the parts that went to `super().step()`, if any did."""
+        self.is_in_part = False
         self._pieces: list[_Piece] = []  # the whole batch, and the parts that are under way
-        self._depth = 0
         self._weight_of_parts = self._counted = 0.0
-
-    @property
-    def is_in_part(self) -> bool:
-        return self._depth > 0
 
     @property
     def batch(self) -> Any:
@@ -58,12 +54,12 @@ class MicroBatch:
 
     @contextlib.contextmanager
     def part(self) -> Iterator[None]:
-        pieces = len(self._pieces)
-        self._depth += 1
+        pieces, was_in_part = len(self._pieces), self.is_in_part
+        self.is_in_part = True
         try:
             yield
         finally:
-            self._depth -= 1
+            self.is_in_part = was_in_part
             del self._pieces[pieces:]
 
     def note_part_for_super(self, examples: int) -> None:
@@ -83,8 +79,9 @@ class MicroBatch:
         if piece is not whole and not piece.is_counted:
             self._weight_of_parts += piece.weight
         piece.is_counted = True
-        before = self._counted
-        self._counted = max(self._weight_of_parts, whole.weight if whole.is_counted else 0.0)
+        before, self._counted = self._counted, self._weight_of_parts
+        if whole.is_counted and whole.weight > self._counted:
+            self._counted = whole.weight
         return self._counted - before
 
     def note_bare_backward(self) -> None:

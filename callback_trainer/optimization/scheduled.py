@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._compat.torch_optim import inner_schedulers, mark_as_stepped, unobserved_step
+from .._compat.torch_optim import inner_schedulers, mark_as_stepped, step_optimizer
 from ..checkpoint.errors import CheckpointError
 from .gradients import align_for_fused_kernels
 from .groups import PATTERNS, regrouped
@@ -111,11 +111,8 @@ class ScheduledOptimizer:
         align_for_fused_kernels(self.optimizer)
         if self.needs_closure:
             self.optimizer.step(closure)  # type: ignore[arg-type]
-        elif bare_step := unobserved_step(self.optimizer, self._steps):
-            bare_step(self.optimizer)
-            self._steps()
         else:
-            self.optimizer.step()
+            step_optimizer(self.optimizer, self._steps)
 
     def advance_schedule(self) -> None:
         if not self.steps_by_epoch:

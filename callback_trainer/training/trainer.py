@@ -155,7 +155,7 @@ class Trainer(CallbackMixin):
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of an unscaled loss to the window, at its batch's weight."""
         check_loss(loss, needs_gradient=True)
-        backward(self._loop_parts.accumulator.scaled(loss))
+        backward(self._loop_parts.accumulator.scaled(loss), self._loop_parts.device)
 
     @callback_wrapper
     def optimizer_step(self) -> None:

@@ -1,6 +1,7 @@
 """The trainer's backward pass is `loss.backward()` to whoever watches it."""
 
 import functools
+import logging
 
 import pytest
 import torch
@@ -42,6 +43,14 @@ def test_a_mode_hears_of_each_pass():
     with Spy():
         assert trained() == pytest.approx(-0.6)
     assert calls.count(torch.Tensor.backward) == 3
+
+
+def test_the_log_of_autograd_hears_of_each_pass(caplog, monkeypatch):
+    records = []
+    monkeypatch.setattr(logging.getLogger("torch.autograd.graph"), "filters", [records.append])
+    with caplog.at_level(logging.DEBUG, "torch.autograd.graph"):
+        assert trained() == pytest.approx(-0.6)
+    assert sum("MulBackward" in record.getMessage() for record in records) == 3
 
 
 def test_a_subclass_of_tensor_keeps_its_own_backward():

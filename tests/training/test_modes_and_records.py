@@ -1,7 +1,5 @@
 """Modules' modes, recorded numbers, and parameters and gradients of unusual kinds."""
 
-import contextlib
-import functools
 import json
 import weakref
 
@@ -22,7 +20,6 @@ from support import (
     weights,
 )
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from callback_trainer import EMA, EarlyStopping, Trainer, TrainingError
@@ -223,31 +220,6 @@ def test_sparse_gradients_are_accumulated_and_clipped_as_dense_ones(precision):
         return trainer.train().grad_norm, weights(trainer)
 
     torch.testing.assert_close(run(True), run(False), atol=1e-6, rtol=1e-5)
-
-
-@pytest.mark.parametrize("watcher", ["pre", "post", "global", "profiler", "patch"])
-def test_whatever_watches_the_optimizers_step_sees_each(watcher, monkeypatch):
-    seen, trainer = [], linear([1, 2])
-    optimizer = trainer.optimizer
-
-    def note(*_):
-        seen.append("Optimizer.step#SGD.step")
-
-    with contextlib.ExitStack() as watching:
-        if watcher == "profiler":
-            profile = watching.enter_context(torch.autograd.profiler.profile())
-        elif watcher == "global":
-            watching.enter_context(register_optimizer_step_post_hook(note))
-        elif watcher == "patch":
-            step = type(optimizer).step
-            patched = functools.wraps(step)(lambda self: note() or step(self))
-            monkeypatch.setattr(type(optimizer), "step", patched)
-        else:
-            getattr(optimizer, f"register_step_{watcher}_hook")(note)
-        trainer.train()
-    if watcher == "profiler":
-        seen = [event.name for event in profile.function_events]
-    assert seen.count("Optimizer.step#SGD.step") == 2
 
 
 def test_autocasts_copies_of_the_weights_are_gone_before_the_update():

@@ -14,14 +14,15 @@ from ..parts import Parts
 from ..stages import Call, Stages, overrides_of
 from .update import checks_finiteness
 
-_CONTAINERS = (dict, list, Mapping)
+_CONTAINERS = (list, Mapping)
 
 
 class RepeatablePass:
     """The body of `step` on one micro-batch, as the pre-callbacks have left things."""
 
-    def __init__(self, trainer: Stages, run: Call, args: Any, kwargs: Any) -> None:
-        self._trainer, self._run, self._args, self._kwargs = trainer, run, _copied(args), kwargs
+    def __init__(self, guard: Call, body: Call, trainer: Stages, args: Any, kwargs: Any) -> None:
+        self._guard, self._body, self._trainer = guard, body, trainer
+        self._args, self._kwargs = _copied(args), kwargs
         self.attributes: list[tuple[Any, dict[str, Any]]] = []
         """A callback may have left something on an object for `loss`, such as a blend's ratio."""
         if trainer._loop_parts.accumulator.size > 1 and overrides_of(trainer).prepares_steps:
@@ -29,12 +30,18 @@ class RepeatablePass:
             self.attributes = [(o, dict(vars(o))) for o in owners if hasattr(o, "__dict__")]
 
     def __call__(self) -> Any:
-        return self._run(self._trainer, *_copied(self._args), **self._kwargs)
+        return self._guard(self._body, self._trainer, *_copied(self._args), **self._kwargs)
 
 
 def _copied(args: Sequence[Any]) -> list[Any]:
     """A loss may take items out of its batch, or replace them."""
-    return [copy.copy(a) if isinstance(a, _CONTAINERS) else a for a in args]
+    copies: list[Any] = []
+    for argument in args:
+        if type(argument) is dict:  # the usual batch, for which `copy.copy` is a long way round
+            copies.append(argument.copy())
+        else:
+            copies.append(copy.copy(argument) if isinstance(argument, _CONTAINERS) else argument)
+    return copies
 
 
 def recompute_gradients(trainer: Stages) -> Tensor:

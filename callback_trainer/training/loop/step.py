@@ -59,13 +59,13 @@ def step_body(body: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> Any:
         raise SkipBody
     again = None
     if accumulator.window.passes is not None and not step.is_in_part:
-        again = RepeatablePass(trainer, functools.partial(step_body, body), args, kwargs)
+        again = RepeatablePass(step_body, body, trainer, args, kwargs)
         accumulator.keep_pass(again)
     step.weigh(batch, checked_weight(trainer.batch_weight(batch)))
     if is_shared:
         _offer_passes(trainer, step.weight)
     if again is not None and parts.training_size.is_auto:
-        attempt = RepeatablePass(trainer, functools.partial(with_autocast, body), args, kwargs)
+        attempt = RepeatablePass(with_autocast, body, trainer, args, kwargs)
         result = surviving_out_of_memory(parts, attempt, parts.fetcher.examples_in(batch))
     elif parts.precision.dtype is None:
         result = body(trainer, *args, **kwargs)

@@ -1,5 +1,7 @@
 """The guard of `optimizer_step`: a window's way from its first gradient to its update."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -73,7 +75,11 @@ def whole_update(call: Call, trainer: Stages, /, *args: Any, **kwargs: Any) -> A
     try:
         _close_window(trainer)
         if accumulator.totals.weight and _finish_gradients(parts):
-            result = _outside_autocast(parts, call, trainer, *args, **kwargs)
+            if parts.precision.dtype is None:
+                result = call(trainer, *args, **kwargs)
+            else:
+                with _outside_autocast(parts):
+                    result = call(trainer, *args, **kwargs)
         if accumulator.phase == "final":
             _settle(parts, applied=False)
         if parts.unused_gradients.have_grown():
@@ -182,14 +188,13 @@ def _finish_gradients(parts: Parts) -> bool:
     return True
 
 
-def _outside_autocast(parts: Parts, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if parts.precision.dtype is None:
-        return call(*args, **kwargs)
+@contextlib.contextmanager
+def _outside_autocast(parts: Parts) -> Iterator[None]:
     # Its copies of the weights take memory that the optimizer needs, and are about to be stale.
     torch.clear_autocast_cache()
     try:
         with parts.precision.autocast(enabled=False):
-            return call(*args, **kwargs)
+            yield
     finally:
         torch.clear_autocast_cache()
 
