@@ -19,15 +19,17 @@ class Count(NamedTuple):
     """The first entry of each row does not count, since nothing predicts it."""
     class_weights: tuple[float, ...] | None = None
 
-    def of(
-        self,
-        batch: Mapping[str, Any],
-        examples: int,
-        on_host: Callable[[Tensor], Tensor] = Tensor.cpu,
-    ) -> float:
+    def of(self, batch: Mapping[str, Any], examples: int) -> float:
+        entries = self.entries_in(batch, Tensor.cpu)
+        return examples if entries is None else entries
+
+    def entries_in(
+        self, batch: Mapping[str, Any], on_host: Callable[[Tensor], Tensor]
+    ) -> float | None:
+        """`None` if it is the batch's examples that count."""
         labels = None if self.key is None else batch.get(self.key)
         if not isinstance(labels, Tensor) or labels.dim() != self.axes:
-            return examples
+            return None
         labels = on_host(labels)[..., 1:] if self.is_shifted else on_host(labels)
         if self.class_weights is None and self.axes == 1:  # too few to be worth two kernels
             return len(values := labels.tolist()) - values.count(self.ignored)

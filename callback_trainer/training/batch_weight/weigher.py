@@ -40,10 +40,11 @@ class Weigher:
         self._has_agreed = ranks.size == 1
 
     def weigh(self, batch: Any) -> float:
-        examples = self._fetcher.examples_in(batch)
-        if self.fit is None or not isinstance(batch, MAPPINGS):
-            return examples
-        return self.fit.count.of(batch, examples, self._fetcher.mover.on_host)
+        if self.fit is not None and isinstance(batch, MAPPINGS):
+            entries = self.fit.count.entries_in(batch, self._fetcher.mover.on_host)
+            if entries is not None:
+                return entries
+        return self._fetcher.examples_in(batch)
 
     def measure(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
         follows_transformers = any(hasattr(each, "save_pretrained") for each in model.modules())
