@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..core.errors import UserError, suggest
-from .triggers import INTERVALS, Epoch, Triggers
+from .triggers import INTERVALS, Triggers
 
 FLAGS = {f"should_{request}": request for request in (*INTERVALS, "end_epoch", "stop", "pause")}
 
@@ -98,7 +98,7 @@ class Control:
     @property
     def epoch_is_over(self) -> bool:
         """Whether the latest update was the last of its epoch, while what is due is served."""
-        return self._triggers is not None and self._triggers.epoch in (Epoch.OVER, Epoch.COUNTED)
+        return self._triggers is not None and self._triggers.epoch in ("over", "counted")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not hasattr(Control, name) and name not in ("requests", "_triggers", "_at_end"):

@@ -1,9 +1,8 @@
 """What is due between updates: counters and requests go in, and actions come out in order."""
 
 import contextlib
-import enum
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ..config.schema import TrainerConfig
 from .state import TrainerState
@@ -20,15 +19,12 @@ SAVES = frozenset({"save", "snapshot"})
 ENDINGS = frozenset({"stop", "pause"})
 
 
-class Epoch(enum.Enum):
-    """How far the current epoch has come."""
+Epoch = Literal["not begun", "open", "over", "counted"]
+"""How far the current epoch has come.
 
-    NOT_BEGUN = "not begun"
-    OPEN = "open"
-    OVER = "over"
-    """Its last update is made. Saves wait for post-epoch, so that they hold what that changes."""
-    COUNTED = "counted"
-    """post-epoch fires, and the saves follow."""
+It is over once its last update is made. Saves wait until it is counted, when post-epoch has fired,
+so that they hold what that changes.
+"""
 
 
 class Triggers:
@@ -43,7 +39,7 @@ class Triggers:
         self.is_starting = False
         """The body of `train` has begun, and the run has not resumed yet."""
         self.is_running = False
-        self.epoch = Epoch.NOT_BEGUN
+        self.epoch: Epoch = "not begun"
         self.serving: str | None = None
         """The stage that the loop has called, and that has not returned yet."""
         self.has_trained = False
@@ -65,11 +61,11 @@ class Triggers:
         self.has_trained, self._wanted, self._done = False, set(), set()
 
     def begin_epoch(self) -> None:
-        if self.epoch is not Epoch.OVER:
-            self.epoch = Epoch.OPEN
+        if self.epoch != "over":
+            self.epoch = "open"
 
     def note_window(self, updated: bool) -> None:
-        if not self.is_running or self.epoch is Epoch.NOT_BEGUN:
+        if not self.is_running or self.epoch == "not begun":
             return
         self.has_trained = True
         if updated:
@@ -77,11 +73,11 @@ class Triggers:
             self._wanted.update(self.due_by_count())
 
     def note_end_of_data(self) -> None:
-        self.epoch, self.has_trained = Epoch.OVER, True
+        self.epoch, self.has_trained = "over", True
         self._wanted.discard("end_epoch")
 
     def note_epoch_counted(self) -> None:
-        self.epoch = Epoch.COUNTED
+        self.epoch = "counted"
 
     def note_steps_by_hand(self) -> None:
         """They have no place in the data to resume from, so an export keeps their result."""
@@ -110,10 +106,10 @@ class Triggers:
             self.serving = before if done is self._done else None
 
     def note_all_served(self) -> None:
-        if self.epoch is not Epoch.OVER:
+        if self.epoch != "over":
             self._wanted.difference_update(INTERVALS)
-        if self.epoch is Epoch.COUNTED:
-            self.epoch = Epoch.NOT_BEGUN
+        if self.epoch == "counted":
+            self.epoch = "not begun"
             self._wanted.discard("end_epoch")
 
     # What follows from it
@@ -132,13 +128,13 @@ class Triggers:
 
     def is_at_limit(self) -> bool:
         """Whether no update is left to make, even if the last epoch is still to be counted."""
-        return self.limit_reached(self.epoch is Epoch.OVER)
+        return self.limit_reached(self.epoch == "over")
 
     def is_stopping(self) -> bool:
         return self.limit_reached() or not self._wanted.isdisjoint(ENDINGS)
 
     def is_in_epoch(self) -> bool:
-        return self.epoch in (Epoch.OPEN, Epoch.OVER)
+        return self.epoch in ("open", "over")
 
     def due_by_count(self) -> list[str]:
         config, step = self._config, self._state.global_step
@@ -160,7 +156,7 @@ class Triggers:
         """The actions that are still to be served for the latest update, in order."""
         config, wanted = self._config, set(self._wanted)
         intervals = {a: getattr(config, key) for a, key in INTERVALS.items() if self._is_allowed(a)}
-        if self.epoch in (Epoch.OVER, Epoch.COUNTED):
+        if self.epoch in ("over", "counted"):
             wanted.update(action for action, every in intervals.items() if every == "epoch")
         if self.has_trained and ("stop" in wanted or self.is_at_limit()):
             wanted.update(action for action in ("log", "evaluate") if self._is_set(action))
@@ -177,7 +173,7 @@ class Triggers:
 
     def next_action(self) -> str | None:
         for action in self.due():
-            if not (action in SAVES and self.epoch is Epoch.OVER):
+            if not (action in SAVES and self.epoch == "over"):
                 return action
         return None
 
@@ -186,15 +182,15 @@ class Triggers:
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint that is written ahead of its turn tells the resumed run what is left."""
         left = {action for action in self.due() if action != self.serving} - SAVES
-        epoch = self.epoch if self.is_in_epoch() else Epoch.NOT_BEGUN
-        if not left and epoch is not Epoch.OVER:
-            return {"epoch": epoch.value, "wanted": [], "done": []}
+        epoch = self.epoch if self.is_in_epoch() else "not begun"
+        if not left and epoch != "over":
+            return {"epoch": epoch, "wanted": [], "done": []}
         wanted = left | {"save"} | (self._wanted & {"stop", "end_epoch"})
         done = (self._done | {self.serving or ""}) - SAVES - {""}
-        return {"epoch": epoch.value, "wanted": sorted(wanted), "done": sorted(done)}
+        return {"epoch": epoch, "wanted": sorted(wanted), "done": sorted(done)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.epoch, self.serving = Epoch(state["epoch"]), None
+        self.epoch, self.serving = state["epoch"], None
         self._wanted = set(state["wanted"]) | (self._wanted & ENDINGS if self.is_running else set())
         self._done = set(state["done"])
         self.has_trained = bool(state["wanted"])

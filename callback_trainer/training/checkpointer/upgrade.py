@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from ...optimization.optimizers import ONLY
-from ..triggers import Epoch
 
 
 def upgraded(shared: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +39,7 @@ def _from_version_1(shared: dict[str, Any]) -> dict[str, Any]:
     progress = shared["progress"]
     records = json.loads(progress["log_history"])
     latest = {key: value for record in records for key, value in record.items()}
-    epoch = Epoch.OPEN if progress["in_epoch"] else Epoch.NOT_BEGUN
+    epoch = "open" if progress["in_epoch"] else "not begun"
     optimizer = shared["optimizer"] | {
         "updates": progress["global_step"],
         "rate": progress["learning_rate"],
@@ -56,7 +55,7 @@ def _from_version_1(shared: dict[str, Any]) -> dict[str, Any]:
         "data_replaced_at": None,
         "seed": shared["config"]["seed"],
         "best_checkpoint": progress["best_checkpoint"],
-        "agenda": {"epoch": epoch.value, "wanted": [], "done": []},
+        "agenda": {"epoch": epoch, "wanted": [], "done": []},
         "history": {
             "last": json.dumps(records[-1] if records else None),
             "latest": json.dumps(latest),

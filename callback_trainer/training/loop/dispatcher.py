@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..evaluator import CutShort, checked_result
 from ..inbox import News
 from ..stages import Stages
-from ..triggers import SAVES, Epoch
+from ..triggers import SAVES
 
 
 class Interrupted(SystemExit):
@@ -41,7 +41,7 @@ class Dispatcher:
         if self._was_restarted:
             return
         triggers.note_all_served()
-        if parts.inbox.signal and triggers.epoch is not Epoch.OVER and not triggers.limit_reached():
+        if parts.inbox.signal and triggers.epoch != "over" and not triggers.limit_reached():
             parts.checkpointer.finish(self._trainer)
             triggers.clear()
             raise Interrupted(128 + parts.inbox.signal)
@@ -74,7 +74,7 @@ class Dispatcher:
 
     def _log(self) -> None:
         parts = self._parts
-        epoch = parts.state.epoch - (self._triggers.epoch is Epoch.COUNTED)
+        epoch = parts.state.epoch - (self._triggers.epoch == "counted")
         self._trainer.log(parts.logger.take_record(parts.optimizers.rates(), epoch))
 
     def _evaluate(self) -> None:

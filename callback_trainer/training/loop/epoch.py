@@ -8,7 +8,6 @@ from ...core.markers import SkipBody
 from ...data.source import END, DataSource
 from ...errors import TrainingError
 from ..stages import Stages, overrides_of
-from ..triggers import Epoch
 from .dispatcher import Dispatcher
 from .reentry import HeldState
 from .update import STRAY_GRADIENTS
@@ -135,13 +134,13 @@ class EpochLoop:
 
     def _end_epoch(self) -> bool:
         triggers = self._triggers
-        if triggers.epoch is not Epoch.OVER and not triggers.is_stopping():  # an override broke out
+        if triggers.epoch != "over" and not triggers.is_stopping():  # an override broke out
             self._trainer.optimizer_step()
             self._note_end_of_data()
             self._run_due()
         self._parts.fetcher.forget()
         self._until_epoch_ends.enter_context(self._parts.recorder.after_update())
-        if triggers.epoch is not Epoch.OVER:
+        if triggers.epoch != "over":
             return triggers.wants("stop") or triggers.limit_reached()
         self._parts.place.end_epoch()
         self._parts.optimizers.end_epoch()
@@ -175,17 +174,17 @@ class EpochLoop:
         )
         triggers.begin_epoch()
         self._run_due()  # what is left over, or pre-epoch has asked for
-        if triggers.epoch is Epoch.OPEN and triggers.is_stopping():
+        if triggers.epoch == "open" and triggers.is_stopping():
             return
         source = self._source
-        self._parts.place.settle(is_at_end=triggers.epoch is Epoch.OVER)
+        self._parts.place.settle(is_at_end=triggers.epoch == "over")
         source.open(self._state.epoch)
-        if triggers.epoch is Epoch.OPEN:
+        if triggers.epoch == "open":
             self._parts.length.follow_data()
         self._stretch_schedules()
         self.dispatcher.is_reading = True
         try:
-            while triggers.epoch is Epoch.OPEN and not triggers.is_stopping():
+            while triggers.epoch == "open" and not triggers.is_stopping():
                 self._refuse_stray_gradients()
                 while (batch := fetcher.fetch(source)) is not END:
                     accumulator.note_batch()
