@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from ..checkpoint.errors import CheckpointError
 from ..config.schema import TrainerConfig
 from .state import TrainerState
 
@@ -190,6 +191,11 @@ class Triggers:
         return {"epoch": epoch, "wanted": sorted(wanted), "done": sorted(done)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["epoch"] not in get_args(Epoch):
+            raise CheckpointError(
+                f"The checkpoint's epoch is in the unknown state {state['epoch']!r}, so it is "
+                "damaged. Resume from another one."
+            )
         self.epoch, self.serving = state["epoch"], None
         self._wanted = set(state["wanted"]) | (self._wanted & ENDINGS if self.is_running else set())
         self._done = set(state["done"])

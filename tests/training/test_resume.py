@@ -440,3 +440,12 @@ def test_tied_and_compiled_models_keep_the_plain_models_keys():
     assert torch.equal(weights(plain), weights(saved)) and torch.equal(
         weights(exported), weights(saved)
     )
+
+
+def test_an_unknown_state_of_the_epoch_is_refused(monkeypatch):
+    agenda = {"epoch": "ajar", "wanted": [], "done": []}
+    with monkeypatch.context() as patch:
+        patch.setattr("callback_trainer.training.triggers.Triggers.state_dict", lambda _: agenda)
+        saved = linear([1, 2]).save()
+    with pytest.raises(CheckpointError, match="unknown state 'ajar'"):
+        linear([1, 2]).load(saved)
