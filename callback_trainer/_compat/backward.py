@@ -23,6 +23,16 @@ def _is_from(function: Any, module: str) -> bool:
     return getattr(function, "__globals__", {}).get("__name__") == module
 
 
+def _is_unobserved(loss: Tensor) -> bool:
+    return (
+        not has_torch_function_unary(loss)
+        and type(loss) is Tensor
+        and _is_from(Tensor.backward, "torch._tensor")
+        and _is_from(torch.autograd.backward, "torch.autograd")
+        and not _AUTOGRAD_LOG.isEnabledFor(logging.DEBUG)
+    )
+
+
 def backward(loss: Tensor, device: torch.device) -> None:
     """`loss.backward()` for a loss that is known to be one number with a gradient.
 
@@ -30,15 +40,8 @@ def backward(loss: Tensor, device: torch.device) -> None:
     costs a thirteenth of a small model's update, so a run on the CPU leaves both out, unless a
     subclass, a mode, a patch or torch's log is there to hear of the call.
     """
-    run = _engine() if device.type == "cpu" else None
-    is_unobserved = (
-        not has_torch_function_unary(loss)
-        and type(loss) is Tensor
-        and _is_from(Tensor.backward, "torch._tensor")
-        and _is_from(torch.autograd.backward, "torch.autograd")
-        and not _AUTOGRAD_LOG.isEnabledFor(logging.DEBUG)
-    )
-    if run is not None and is_unobserved and loss.dtype.is_floating_point:
+    run = _engine()
+    if device.type == "cpu" and run and _is_unobserved(loss) and loss.dtype.is_floating_point:
         ones = torch.ones_like(loss)
         run((loss,), (ones,), False, False, (), allow_unreachable=True, accumulate_grad=True)
     else:

@@ -49,7 +49,7 @@ def as_value(name: str, value: Any) -> Value:
 def as_scalar(name: str, value: Any) -> Tensor | float:
     """The value as it is now: a tensor is copied, since it may be changed in place later."""
     if type(value) is Tensor and not value.ndim:  # every loss comes this way
-        return value.data.clone()
+        return value.data.clone()  # `detach()` would be one more trip through the dispatcher
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.detach()
         value = value.full_tensor() if hasattr(value, "full_tensor") else value

@@ -12,11 +12,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from callback_trainer._compat import torch_optim
 
 
-def with_optimizer(make):
-    settings = config(batch_size=1, shuffle=False)
-    return Linear(settings, model=Weight(), train_data=floats([1, 2, 3]), optimizer=make)
-
-
 @pytest.mark.parametrize("watcher", ["pre", "post", "global", "profiler", "patch"])
 def test_whatever_watches_the_optimizers_step_sees_each(watcher, monkeypatch):
     seen, trainer = [], linear([1, 2])
@@ -51,7 +46,8 @@ def test_an_optimizer_of_torch_gives_the_bits_of_a_plain_loop(name):
         model(value[None]).backward()
         optimizer.step()
         optimizer.zero_grad()
-    trainer = with_optimizer(make)
+    settings = config(batch_size=1, shuffle=False)
+    trainer = Linear(settings, model=Weight(), train_data=floats([1, 2, 3]), optimizer=make)
     trainer.train()
     assert trainer.model.w.item() == model.w.item() != 0
 
