@@ -62,7 +62,8 @@ class Control:
     def call_at_end(self, function: Callable[[Ending], object]) -> None:
         """Call it once, however `train()` ends, when the last save and the result are written.
 
-        Of several, the one that was added last is called first.
+        Of several, the one that was added last is called first. If one raises, a run that had no
+        error is recorded as failed.
         """
         self._at_end.append(function)
 

@@ -143,7 +143,9 @@ def test_train_fails_if_the_last_copy_does_not_arrive_and_the_next_train_copies(
         with pytest.raises(CheckpointError, match="last copy did not arrive.*no route"):
             mirrored().train()
     assert steps_in("run/checkpoints") == [2, 4, 6, 8, 9]
+    assert result("run")["status"] == "failed" and "last copy" in result("run")["error"]["message"]
     mirrored().train()
+    assert result("run")["status"] == result("copy")["status"] == "finished"
     assert saved_in("copy") == saved_in("run") and not Path("copy/set-aside").exists()
 
 
@@ -160,6 +162,7 @@ def test_a_signal_keeps_its_exit_code_if_the_last_copy_does_not_arrive(monkeypat
     with pytest.raises(SystemExit, match="143"):
         mirrored(at_step(3, lambda trainer: signal.raise_signal(signal.SIGTERM))).train()
     assert "The last copy did not arrive" in Path("run/train.log").read_text()
+    assert result("run")["status"] == "interrupted"
 
 
 def test_a_run_does_not_start_afresh_beside_a_store_that_it_cannot_read(monkeypatch):

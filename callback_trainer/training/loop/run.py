@@ -310,8 +310,16 @@ class Run:
             raise
         finally:
             is_shared = error is None or isinstance(error, Interrupted | Diverged)
-            self._parts.inbox.announce_end(Ending(self.folder.final_status, error, is_shared))
+            self._announce_end(Ending(self.folder.final_status, error, is_shared))
             del error  # its traceback refers to this frame
+
+    def _announce_end(self, ending: Ending) -> None:
+        try:
+            self._parts.inbox.announce_end(ending)
+        except Exception as error:  # as when the last copy of the run does not arrive
+            if ending.error is None:
+                self.folder.finish_result("failed", error)
+            raise
 
     @contextlib.contextmanager
     def _recording_the_end(self) -> Iterator[None]:
