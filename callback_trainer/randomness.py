@@ -1,15 +1,21 @@
-"""The global generators of torch, NumPy and `random`, as one."""
+"""The generators of torch, NumPy and `random`: the global ones together, and any other alike."""
 
 import contextlib
+import copy
 import hashlib
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+_GLOBAL = (
+    torch.default_generator,
+    *(cast(Any, f).__self__ for f in (np.random.rand, random.random)),
+)
 
 
 def derive_seed(*parts: object) -> int:
@@ -67,3 +73,48 @@ def seeded(seed: int) -> Iterator[None]:
     with preserved_randomness():
         seed_host(seed)
         yield
+
+
+def is_own_generator(value: Any) -> bool:
+    """Whether it is a generator on the host that has a state, and none of the global ones."""
+    if isinstance(value, torch.Generator) and value.device != CPU:
+        return False
+    has_state = isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
+    return has_state and value not in _GLOBAL
+
+
+def generator_state(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def seed_generator(generator: Generator, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):  # its `seed` serves one algorithm alone
+        algorithm = getattr(np.random, generator_state(generator)["bit_generator"])
+        generator.set_state(algorithm(seed).state)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
+
+
+def next_number(generator: Generator) -> float:
+    """What it would draw next. It does not move."""
+    twin = copy.deepcopy(generator)
+    if isinstance(twin, torch.Generator):
+        return torch.rand((), generator=twin, dtype=torch.float64, device=CPU).item()
+    return float(twin.random())

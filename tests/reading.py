@@ -1,7 +1,8 @@
 """Reading data as the loop does, without a trainer."""
 
 import pytest
-from torch.utils.data import IterableDataset
+import torch
+from torch.utils.data import Dataset, IterableDataset
 
 from callback_trainer import TrainerConfig
 from callback_trainer.data.loaders import make_loader
@@ -16,6 +17,25 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return iter(self.values)
+
+
+def draw(generator):
+    if isinstance(generator, torch.Generator):
+        return torch.rand((), generator=generator, dtype=torch.float64).item()
+    return float(generator.random())
+
+
+class Draws(Dataset):
+    """Each of its twelve examples is the next number of its own generator."""
+
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return draw(self.generator)
 
 
 def source_of(data, **settings):

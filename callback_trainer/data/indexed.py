@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
-from ..randomness import derive_seed, seeded
+from ..randomness import derive_seed, next_number, seeded
 from .batches import quick_collate, to_device
 from .dataset_state import DatasetState
 from .fingerprint import Fingerprint, has_only_grown
 from .order import Batches, Growth, Order
+from .own_generators import generators_for_batches, preserved
 from .source import END, DataSource
 from .workers import SeededKeys, worker_loader
 
@@ -35,7 +36,8 @@ class IndexedSource(DataSource):
         self._saved_order: dict[str, Any] = {}
         """What a loaded checkpoint says of this epoch's order, until the epoch is opened."""
         self._growth: list[Growth] = []
-        self._dataset_state = DatasetState(loader.dataset if split == "train" else None)
+        saved = (loader.dataset, loader.collate_fn) if split == "train" else (None, None)
+        self._dataset_state = DatasetState(*saved)
         if self._dataset_state.holders and loader.num_workers:
             raise ConfigError(
                 f"The dataset {type(self._dataset_state.holders[0]).__name__} has a state_dict, "
@@ -59,7 +61,7 @@ class IndexedSource(DataSource):
     def open(self, epoch: int) -> None:
         self.epoch = epoch
         if self._drawn is None or self._drawn[0] != epoch:
-            self._order.catch_up(epoch, self.seed)
+            self._catch_up()
             self._generator_state = self._sampler_state()
             drawn = self._order.draw(epoch, self.seed, self._growth)
             self._drawn = epoch, self._order.unpack(self._saved_order.get("drawn"), drawn)
@@ -72,6 +74,11 @@ class IndexedSource(DataSource):
         if self.loader.num_workers and self._tensors is None:
             self._start_workers()
 
+    def _catch_up(self) -> None:
+        """At an epoch's start, a generator that the dataset shares has had those draws already."""
+        with preserved({} if self.samples_done else self._dataset_state.find_generators()):
+            self._order.catch_up(self.epoch, self.seed)
+
     def _set_epoch_of_dataset(self) -> None:
         """An epoch that had begun has had this call before, so its effect on state is undone."""
         if self.samples_done:
@@ -80,6 +87,7 @@ class IndexedSource(DataSource):
             self._dataset_state.restore()
         if hasattr(self.loader.dataset, "set_epoch"):
             self.loader.dataset.set_epoch(self.epoch)
+            self._dataset_state.find_generators()
         self._dataset_state.restore()
 
     def order_checksum(self, count: int | None = None) -> int:
@@ -114,8 +122,11 @@ class IndexedSource(DataSource):
 
     def _start_workers(self) -> None:
         mine = range(self._next, self._count, self.ranks.data_size)
+        # The copies in the workers are seeded from the originals, so that the user's seeds count.
+        originals = generators_for_batches(self.loader.dataset, self.loader.collate_fn)
+        own_seed = derive_seed(*map(next_number, originals.values()))
         self._jobs.source = (
-            SeededKeys(self._seed(index), keys_of(self.loader, self._batches, index))
+            SeededKeys(self._seed(index), own_seed, keys_of(self.loader, self._batches, index))
             for index in mine
         )
         if self._workers is None:
@@ -196,7 +207,8 @@ class IndexedSource(DataSource):
             "samples_done": self.samples_done,
             "generator": self._generator_state if self._drawn else self._sampler_state(),
             "growth": [list(growth) for growth in self._growth],
-            "datasets": self._dataset_state.state_dict(),
+            "processes": self.ranks.data_size,
+            **self._dataset_state.state_dict(),
             **self._order_state(),
         }
 
@@ -216,9 +228,12 @@ class IndexedSource(DataSource):
             self._saved_order = {k: state[k] for k in ("seen", "drawn", "order") if k in state}
         if state.get("generator") is not None:
             self._order.restore_generator(state["generator"])
-        self._dataset_state.load_state_dict(state.get("datasets", []))
+        # A process that is new would get the generators of another, and draw the same numbers.
+        is_alike = state.get("processes") == self.ranks.data_size
+        generators = state["dataset_generators"] if is_alike else {}
+        self._dataset_state.load_state_dict(state.get("datasets", []), generators)
         if not self.samples_done:  # the epoch is still to begin, and pre-epoch may change them
-            self._dataset_state.release()
+            self._dataset_state.restore()
 
     def continue_after_change(self, then: Fingerprint) -> None:
         if not self.samples_done:

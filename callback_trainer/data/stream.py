@@ -19,6 +19,7 @@ from ..randomness import derive_seed, seeded
 from .fingerprint import Fingerprint
 from .iteration import ManagedStream, PlainIterable, has_own_iteration
 from .one_shot import OneShot
+from .own_generators import Generators, generators_in, set_states, states_of
 from .source import END, DataSource
 from .workers import worker_loader
 
@@ -70,6 +71,8 @@ class StreamSource(DataSource):
         self._ahead: tuple[Read, int] | None = None
         self._bookmark: Bookmark | None = None
         self._replay_size = self._size
+        self._generators_at_start: dict[str, Any] | None = None
+        """The states with which the stream's own generators began this epoch."""
         self._ended = False
 
     def batches_per_epoch(self) -> int | None:
@@ -85,6 +88,9 @@ class StreamSource(DataSource):
 
     def open(self, epoch: int) -> None:
         self.epoch, self._ended = epoch, False
+        if self._generators_at_start is None:
+            self._generators_at_start = states_of(self._generators())
+        set_states(self._generators(), self._generators_at_start)
         bookmark = self._bookmark
         if bookmark is not None:
             self._source.load_state_dict(copy.deepcopy(bookmark.state))
@@ -102,6 +108,11 @@ class StreamSource(DataSource):
             self._sharding = "trainer" if prints.is_unanimous else "dataset"
         self._handed_out = self.samples_done
         self._ahead = self._take_turn(first)
+
+    def _generators(self) -> Generators:
+        """Those that must go back too, if the epoch is to give the same examples again."""
+        is_read_again = self.split == "train" and not self._stateful and self._one_shot is None
+        return generators_in(self._source) if is_read_again else {}
 
     def _start(self, offset: int) -> None:
         if hasattr(self._source, "set_epoch"):
@@ -204,7 +215,7 @@ class StreamSource(DataSource):
 
     def rewind(self) -> None:
         self.samples_done, self._replay_size = 0, self._size
-        self._items = self._ahead = self._bookmark = None
+        self._items = self._ahead = self._bookmark = self._generators_at_start = None
         if self._one_shot is not None:
             self._one_shot.begin_epoch()
 
@@ -241,6 +252,7 @@ class StreamSource(DataSource):
             "size": self._size,
             "unit": self._unit(),
             "shards": self.ranks.data_size if self._sharding == "dataset" else 1,
+            "dataset_generators": self._generators_at_start or states_of(self._generators()),
         }
         if self._bookmark is not None:
             return state | {"dataset": self._bookmark.state, "offset": self._bookmark.offset}
@@ -264,6 +276,12 @@ class StreamSource(DataSource):
         self._items = self._ahead = self._bookmark = None
         if self._stateful and "dataset" in state:
             self._bookmark = Bookmark(state["dataset"], state.get("offset", self.samples_done))
+        # A shard that is new would get the generators of another, and give the same examples.
+        is_alike = shards == self.ranks.data_size or (shards == 1 and self._sharding != "dataset")
+        generators = state.get("dataset_generators", {}) if is_alike else {}
+        set_states(self._generators(), generators)
+        # An epoch that is still to begin starts from what pre-epoch leaves.
+        self._generators_at_start = generators if generators and self.samples_done else None
 
 
 class _Counting:

@@ -9,11 +9,12 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
-from ..randomness import seed_host
+from ..randomness import derive_seed, seed_generator, seed_host
 from ..tensors import map_tensors
 from .batches import pinnable
+from .own_generators import Generators, generators_for_batches
 
 _JOB_SIGNALS = [
     getattr(signal, name)
@@ -23,19 +24,24 @@ _JOB_SIGNALS = [
 """Terminals and schedulers send these to every process of a job. The workers must outlive them,
 since the trainer needs batches in order to finish its update."""
 
+_own_generators: Generators = {}
+"""In a worker, its copies of the data's generators. All workers begin with the same ones."""
+
 
 class SeededKeys:
     """A batch's keys, which arrive in a worker as plain `keys` and seed it on arrival."""
 
-    def __init__(self, seed: int, keys: Any) -> None:
-        self.seed, self.keys = seed, keys
+    def __init__(self, seed: int, own_seed: int, keys: Any) -> None:
+        self.seed, self.own_seed, self.keys = seed, own_seed, keys
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_and_return, (self.seed, self.keys)
+        return _seed_and_return, (self.seed, self.own_seed, self.keys)
 
 
-def _seed_and_return(seed: int, keys: Any) -> Any:
+def _seed_and_return(seed: int, own_seed: int, keys: Any) -> Any:
     seed_host(seed)
+    for path, generator in _own_generators.items():
+        seed_generator(generator, derive_seed(seed, own_seed, path))
     return keys
 
 
@@ -74,7 +80,7 @@ def worker_loader(
         collate_fn=functools.partial(_collate_for_pinning, collate_fn) if pins else collate_fn,
         pin_memory=pins,
         timeout=loader.timeout,
-        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn, collate_fn),
         multiprocessing_context=context,
         generator=torch.Generator().manual_seed(seed),
         prefetch_factor=loader.prefetch_factor,
@@ -86,7 +92,7 @@ def _collate_for_pinning(collate_fn: Any, samples: Any) -> Any:
     return map_tensors(pinnable, collate_fn(samples))
 
 
-def _start_worker(user_init: Any, worker: int) -> None:
+def _start_worker(user_init: Any, collate_fn: Any, worker: int) -> None:
     ignored = [number for number in _JOB_SIGNALS if number != signal.SIGTERM]
     for number in ignored:
         signal.signal(number, signal.SIG_IGN)
@@ -99,6 +105,9 @@ def _start_worker(user_init: Any, worker: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     if user_init is not None:
         user_init(worker)
+    info = get_worker_info()
+    assert info is not None
+    _own_generators.update(generators_for_batches(info.dataset, collate_fn))
 
 
 def _obey_parent_only(parent: int) -> None:

@@ -1,9 +1,11 @@
-"""`torchrun on_processes.py`: fingerprints, appended rows and mixes, from one process to two."""
+"""`torchrun on_processes.py`: what the data's place means on two processes, after one."""
+
+import random
 
 import pytest
 import torch
 import torch.distributed as dist
-from reading import Stream, read, resumed, source_of
+from reading import Draws, Stream, read, resumed, source_of
 
 from callback_trainer import ConfigError, Mix
 from callback_trainer.data.fingerprint import difference
@@ -26,6 +28,9 @@ if __name__ == "__main__":
     mixes = {kind: mix(kind) for kind in (list, Stream)}
     begun = {kind: read(source, 2) for kind, source in mixes.items()}
     expected = {kind: sorted(read(mix(kind))) for kind in mixes}
+    drawn = source_of(Draws(random.Random(7)), batch_size=2)
+    read(drawn, 1)
+    drawn_state = drawn.state_dict()
 
     dist.init_process_group("gloo")
     shared = source_of(torch.arange(30), batch_size=2).fingerprint()
@@ -40,6 +45,10 @@ if __name__ == "__main__":
         assert sorted(begun[kind] + read_by_both(resumed(source, mix(kind)))) == expected[kind]
     with pytest.raises(ConfigError, match="cannot differ between processes"):
         read(source_of(Mix(range(4), Stream([dist.get_rank()]))))
+
+    by_rank = source_of(Draws(random.Random(dist.get_rank())), batch_size=2)
+    by_rank.load_state_dict(drawn_state)
+    assert len(set(read_by_both(by_rank))) == 10
 
     limited = LimitedSource(source_of(range(30), batch_size=2, shuffle=False), 2)
     assert sorted(read_by_both(limited)) == list(range(8))

@@ -30,12 +30,17 @@ class _Passes:
         self._combination, self._part, self.loader = combination, part, loader
         self._order = Order(loader, split, processes=1)
         self.size = len(self._order)
+        generator = self._order.generator
+        # Taken now, since a worker seeds the generator anew if the dataset holds it too.
+        self._sampler_seed = (
+            generator.initial_seed() if isinstance(generator, torch.Generator) else 0
+        )
         self._latest: tuple[tuple[int, int, int], Batches] | None = None
 
     def draw(self, epoch: int, seed: int, number: int) -> Batches:
         if self._latest is None or self._latest[0] != (epoch, seed, number):
             own_seed = seed_of_pass(self._combination, seed, self._part, number)
-            with _reseeded(self._order.generator, own_seed, epoch):
+            with _reseeded(self._order.generator, derive_seed(self._sampler_seed, own_seed, epoch)):
                 self._order.catch_up(epoch, own_seed)
                 drawn = self._order.draw(epoch, own_seed)
             self._latest = (epoch, seed, number), self._order.batches(drawn, 0)
@@ -47,13 +52,13 @@ class _Passes:
 
 
 @contextlib.contextmanager
-def _reseeded(generator: Any, seed: int, epoch: int) -> Iterator[None]:
+def _reseeded(generator: Any, seed: int) -> Iterator[None]:
     """A sampler's generator gives each pass an order that does not depend on the earlier ones."""
     if not isinstance(generator, torch.Generator):
         yield
         return
     state = generator.get_state()
-    generator.manual_seed(derive_seed(generator.initial_seed(), seed, epoch))
+    generator.manual_seed(seed)
     try:
         yield
     finally:

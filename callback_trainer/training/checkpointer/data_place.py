@@ -9,6 +9,7 @@ from ...checkpoint.errors import CheckpointError
 from ...checkpoint.format import Checkpoint
 from ...config.schema import TrainerConfig
 from ...data.fingerprint import Fingerprint, difference
+from ...data.own_generators import generators_for_batches, set_states, states_of
 from ...data.splits import Splits
 from ...distributed.comm import Ranks
 from .entries import Captured, Entry
@@ -90,7 +91,11 @@ class DataPlace(Entry):
                 "by trainer.state.epoch, or set `allow_changes: [train_data]`."
             )
         if not is_at_end:
+            generators = generators_for_batches(source.loader.dataset, source.loader.collate_fn)
+            as_given = states_of(generators)
             source.load_state_dict(place.state)
+            if not source.samples_done:  # other data begins with the seeds that it was given
+                set_states(generators, as_given)
             if place.fingerprint is not None:
                 source.continue_after_change(place.fingerprint)
         self._waiting = None

@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ..._compat.autograd import hook_tables
 from ...errors import TrainingError
+from ...randomness import Generator, generator_state, set_generator_state
 
 Named = Iterable[tuple[str, Any]]
 _PACKAGE = __name__.partition(".")[0]
@@ -90,12 +91,8 @@ class UndoPoint:
         if isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self._later(np.copyto, value, value.copy())
-        elif isinstance(value, torch.Generator | np.random.RandomState):
-            self._later(value.set_state, value.get_state())
-        elif isinstance(value, np.random.Generator):
-            self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self._later(value.setstate, value.getstate())
+        elif isinstance(value, Generator) and not isinstance(value, random.SystemRandom):
+            self._later(set_generator_state, value, generator_state(value))
 
     def _note_items(self, name: str, value: Any) -> Named:
         if isinstance(value, dict):
