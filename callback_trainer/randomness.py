@@ -4,7 +4,7 @@ import contextlib
 import copy
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -75,12 +75,16 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def is_generator(value: Any) -> bool:
+    """Whether it is a random generator with a state that can be put back."""
+    return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
+
+
 def is_own_generator(value: Any) -> bool:
     """Whether it is a generator on the host that has a state, and none of the global ones."""
     if isinstance(value, torch.Generator) and value.device != CPU:
         return False
-    has_state = isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
-    return has_state and value not in _GLOBAL
+    return is_generator(value) and value not in _GLOBAL
 
 
 def generator_state(generator: Generator) -> Any:
@@ -98,6 +102,17 @@ def set_generator_state(generator: Generator, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+@contextlib.contextmanager
+def preserved(generators: Iterable[Generator]) -> Iterator[None]:
+    """Whatever is done to them inside, they go on afterwards as if nothing had been."""
+    states = [(generator, generator_state(generator)) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            set_generator_state(generator, state)
 
 
 def seed_generator(generator: Generator, seed: int) -> None:

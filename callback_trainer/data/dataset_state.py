@@ -16,7 +16,7 @@ class DatasetState:
     def __init__(self, dataset: Any, collate_fn: Any) -> None:
         self._dataset, self._collate_fn = dataset, collate_fn
         self.holders = _holders(dataset)
-        self._generators = self.find_generators()
+        self._generators = generators_for_batches(dataset, collate_fn)
         self._at_place: dict[str, Any] | None = None
         """Set while the datasets may have moved on from the place."""
 

@@ -10,12 +10,12 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 from ..checkpoint.errors import CheckpointError
 from ..config.errors import ConfigError
 from ..distributed.comm import Ranks
-from ..randomness import derive_seed, next_number, seeded
+from ..randomness import derive_seed, next_number, preserved, seeded
 from .batches import quick_collate, to_device
 from .dataset_state import DatasetState
 from .fingerprint import Fingerprint, has_only_grown
 from .order import Batches, Growth, Order
-from .own_generators import generators_for_batches, preserved
+from .own_generators import generators_for_batches
 from .source import END, DataSource
 from .workers import SeededKeys, worker_loader
 
@@ -76,7 +76,8 @@ class IndexedSource(DataSource):
 
     def _catch_up(self) -> None:
         """At an epoch's start, a generator that the dataset shares has had those draws already."""
-        with preserved({} if self.samples_done else self._dataset_state.find_generators()):
+        generators = {} if self.samples_done else self._dataset_state.find_generators()
+        with preserved(generators.values()):
             self._order.catch_up(self.epoch, self.seed)
 
     def _set_epoch_of_dataset(self) -> None:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -71,13 +71,3 @@ def states_of(generators: Generators) -> dict[str, Any]:
 def set_states(generators: Generators, states: Mapping[str, Any]) -> None:
     for path in generators.keys() & states.keys():
         set_generator_state(generators[path], states[path])
-
-
-@contextlib.contextmanager
-def preserved(generators: Generators) -> Iterator[None]:
-    """Whatever is done to them inside, they go on afterwards as if nothing had been."""
-    states = states_of(generators)
-    try:
-        yield
-    finally:
-        set_states(generators, states)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ...randomness import derive_seed
+from ...randomness import derive_seed, preserved
 from ..combinations import Combination, Zip
 from ..fingerprint import Fingerprint
 from ..indexed import IndexedSource, fetch, keys_of
@@ -57,12 +57,9 @@ def _reseeded(generator: Any, seed: int) -> Iterator[None]:
     if not isinstance(generator, torch.Generator):
         yield
         return
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
+    with preserved([generator]):
+        generator.manual_seed(seed)
         yield
-    finally:
-        generator.set_state(state)
 
 
 class CombinedDataset(Dataset[Any]):

@@ -10,7 +10,6 @@ import functools
 import inspect
 import io
 import operator
-import random
 import site
 import sys
 import sysconfig
@@ -26,7 +25,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ..._compat.autograd import hook_tables
 from ...errors import TrainingError
-from ...randomness import Generator, generator_state, set_generator_state
+from ...randomness import generator_state, is_generator, set_generator_state
 
 Named = Iterable[tuple[str, Any]]
 _PACKAGE = __name__.partition(".")[0]
@@ -91,7 +90,7 @@ class UndoPoint:
         if isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self._later(np.copyto, value, value.copy())
-        elif isinstance(value, Generator) and not isinstance(value, random.SystemRandom):
+        elif is_generator(value):
             self._later(set_generator_state, value, generator_state(value))
 
     def _note_items(self, name: str, value: Any) -> Named:
