@@ -1,7 +1,9 @@
 """The default weight makes a split update, and an evaluation, equal the whole batch's."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -217,6 +219,19 @@ def test_measuring_leaves_no_trace():
         optimizer.step(), optimizer.zero_grad()
     assert torch.equal(weights(model), weights(plain))
     assert (model.calls, events) == (4, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_measuring_draws_nothing_from_a_models_own_generator(kind):
+    class Noisy(Tagger):
+        def forward(self, input_ids, labels):
+            hidden = self.embed(input_ids) + self.generator.random()
+            return {"loss": by_token(self.head(hidden).transpose(1, 2), labels)}
+
+    model, plain = Noisy(by_token), kind(5)
+    model.generator = kind(5)
+    job(model, rows(), gradient_accumulation_steps=1, device="cpu").train()
+    assert model.generator.random() == [plain.random() for _ in range(5)][-1]  # after four batches
 
 
 @pytest.mark.parametrize("criterion", [summed, root_of_mean])

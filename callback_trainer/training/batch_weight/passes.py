@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...randomness import preserved_randomness
+from ...randomness import is_generator, preserved, preserved_randomness
 
 _PENALTY = 20.0
 
@@ -23,16 +23,11 @@ def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
-    generators = [
-        (value, value.get_state())
-        for _, held in attributes
-        for value in held.values()
-        if isinstance(value, torch.Generator)
-    ]
+    generators = [value for _, held in attributes for value in held.values() if is_generator(value)]
     for module, name, buffer in buffers:
         setattr(module, name, buffer.clone())
     try:
-        with preserved_randomness(device):
+        with preserved_randomness(device), preserved(generators):
             yield
     finally:
         torch.clear_autocast_cache()  # weights that were cast under no_grad would get no gradient
@@ -41,8 +36,6 @@ def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
             vars(module).update(held)
         for module, name, buffer in buffers:
             setattr(module, name, buffer)
-        for generator, state in generators:
-            generator.set_state(state)
 
 
 class Denominator(NamedTuple):
