@@ -25,6 +25,11 @@ def draw(generator):
     return float(generator.random())
 
 
+def noise_for(rows, generator):
+    """A `collate_fn`, kept where a spawned worker can import it."""
+    return torch.tensor([draw(generator) for _ in rows], dtype=torch.float64)
+
+
 class Draws(Dataset):
     """Each of its twelve examples is the next number of its own generator."""
 

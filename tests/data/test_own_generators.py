@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from reading import Draws, draw, read, resumed, source_of
+from reading import Draws, draw, noise_for, read, resumed, source_of
 from support import ask, at_step, linear
 from torch.utils import data as td
 
@@ -129,10 +129,6 @@ def test_a_run_with_workers_resumes_with_an_unseeded_generator():
     assert read(later) == read(whole)
 
 
-def noise_for(rows, generator):
-    return torch.tensor(numbers(generator, len(rows)), dtype=torch.float64)
-
-
 @pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_the_generator_of_a_collate_fn_is_treated_alike(context):
     def source(**workers):
@@ -154,6 +150,15 @@ def test_the_parts_of_a_mix_have_their_own():
     seen = read(first, 3) + read(resumed(first, mix()))
     assert sorted(seen) == sorted(numbers(random.Random(5), 12) + numbers(random.Random(6), 12))
     assert len(set(read(mix(num_workers=2)))) == 24
+
+
+def test_workers_agree_on_a_later_pass_whose_sampler_shares_the_datasets_generator():
+    shared = of_torch(5)
+    short = td.DataLoader(Indexed(shared), 2, shuffle=True, generator=shared, num_workers=2)
+    long = td.DataLoader(torch.arange(100.0, 136.0), 2, num_workers=2)
+    mix = Mix(short, long, weights=[2, 1])  # in even turns, one worker would read all of a part
+    rows = [int(value) for value in read(source_of(mix)) if value < 100]
+    assert [sorted(rows[start : start + 12]) for start in (0, 12, 24)] == [list(range(12))] * 3
 
 
 class Reshuffled(td.IterableDataset):
